@@ -1,0 +1,26 @@
+"""A kernel autotuner for PyTorch on AMD GPUs. Importing it patches nothing: it acts only inside `tuned`."""
+
+from amdtune import functional
+from amdtune.backends import register
+from amdtune.cache import Trial
+from amdtune.intercept.frame import UntunedError
+from amdtune.ops import Tolerance
+from amdtune.scope.report import Report, Row
+from amdtune.scope.scope import Scope, disable, enable, report, tuned
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Report",
+    "Row",
+    "Scope",
+    "Tolerance",
+    "Trial",
+    "UntunedError",
+    "disable",
+    "enable",
+    "functional",
+    "register",
+    "report",
+    "tuned",
+]

@@ -1,0 +1,36 @@
+"""What the backends of our own kernels share."""
+
+import hashlib
+from pathlib import Path
+
+from amdtune import kernels
+from amdtune.kernels.chip import Chip
+from amdtune.kernels.views import FLOATS
+from amdtune.ops import OPS, Args
+from amdtune.ops.spec import describe_arg
+
+# Below this much work a kernel takes less time than its launch, and compiling it would be wasted.
+LEAST_ELEMENTS = 2**14
+LEAST_MULTIPLY_ADDS = 2**18
+_MATRIX_OPS = ("linear", "matmul", "scaled_mm", "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
+
+
+def specs_of(args: Args) -> Args:
+    return tuple(map(describe_arg, args))
+
+
+def common_refusal(op: str, chip: Chip, specs: Args) -> str | None:
+    if op == "scaled_mm":
+        if not {specs[0].dtype, specs[1].dtype} <= set(chip.fp8_dtypes):
+            return f"{chip.arch} does not multiply these FP8 types"
+    elif specs[0].dtype not in FLOATS:
+        return f"it has no {specs[0].dtype} form"
+    least = LEAST_MULTIPLY_ADDS if op in _MATRIX_OPS else LEAST_ELEMENTS
+    return "the call is too small to gain" if OPS[op].work(*specs) < least else None
+
+
+def source_version(folder: str) -> str:
+    """A digest of the kernels' source, so that no stored trial outlives the code that it measured."""
+    root = Path(kernels.__file__).parent
+    files = sorted(path for path in [*root.iterdir(), *(root / folder).iterdir()] if path.suffix in (".py", ".hip"))
+    return hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode()).hexdigest()[:8]

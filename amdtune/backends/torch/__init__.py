@@ -1,0 +1,20 @@
+"""Other routes through PyTorch's own ops. They need nothing more, and most work on a CPU too."""
+
+from collections.abc import Iterable
+
+import torch
+
+from amdtune.backends.candidate import Candidate
+from amdtune.backends.torch import attention, conv, gemm
+from amdtune.backends.torch.routes import ROUTES
+from amdtune.ops import Args
+
+__all__ = ["attention", "candidates", "conv", "gemm", "why_unusable"]
+
+
+def why_unusable(device: torch.device) -> str | None:
+    return None
+
+
+def candidates(op: str, args: Args) -> Iterable[Candidate]:
+    return ROUTES.get(op, [])

@@ -1,0 +1,168 @@
+"""Convolution in the other layout, without MIOpen or cuDNN, as a GEMM, in fewer dimensions, and by FFT."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amdtune import _private
+from amdtune.backends.torch.routes import WORKSPACE_BYTES, route
+from amdtune.ops.conv import output_size, zero_pad
+
+_ALL = ("conv1d", "conv2d", "conv3d")
+_MIN_WORK = 2**15  # multiply-adds
+_MIN_FFT_TAPS = 49
+
+
+class Conv(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    @property
+    def kernel(self) -> torch.Size:
+        return self.weight.shape[2:]
+
+    @property
+    def out_size(self) -> list[int]:
+        return output_size(self.x.shape[2:], self.kernel, self.stride, self.padding, self.dilation)
+
+    @property
+    def column_bytes(self) -> int:
+        """The size of one image, unfolded into a matrix with a column for each output position."""
+        return math.prod([self.x.shape[1], *self.kernel, *self.out_size, self.x.element_size()])
+
+    def run(self) -> Tensor:
+        return torch.convolution(*self[:6], False, (0,) * len(self.stride), self.groups)
+
+
+def conv_route(*ops: str, supports: Callable[[Conv], bool | str]) -> Callable[[Callable[[Conv], Tensor]], None]:
+    def worthwhile(*args: Any) -> bool | str:
+        conv = Conv(*args)
+        if conv.x.ndim != conv.weight.ndim:
+            return "the input has no batch dimension"
+        work = conv.x.shape[0] * conv.weight.numel() * math.prod(conv.out_size)
+        return supports(conv) if work >= _MIN_WORK else "the convolution is too small to gain"
+
+    def add(fn: Callable[[Conv], Tensor]) -> None:
+        route(*ops, supports=worthwhile, name=fn.__name__)(lambda *args: fn(Conv(*args)))
+
+    return add
+
+
+def _channels_last_format(x: Tensor) -> torch.memory_format:
+    return torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.ndim > 3 and x.is_contiguous(memory_format=_channels_last_format(x)) and not x.is_contiguous()
+
+
+@conv_route(*_ALL, supports=lambda conv: not _is_channels_last(conv.x) or "the input is channels-last already")
+def channels_last(conv: Conv) -> Tensor:
+    flat = conv.x.ndim == 3
+    if flat:  # torch knows no channels-last in one dimension
+        geometry = (1, *conv.stride), (0, *conv.padding), (1, *conv.dilation)
+        conv = Conv(conv.x.unsqueeze(2), conv.weight.unsqueeze(2), conv.bias, *geometry, conv.groups)
+    out = conv._replace(x=conv.x.contiguous(memory_format=_channels_last_format(conv.x))).run()
+    return out.squeeze(2) if flat else out
+
+
+def _has_channels_last_operand(conv: Conv) -> bool | str:
+    return _is_channels_last(conv.x) or _is_channels_last(conv.weight) or "no operand is channels-last"
+
+
+@conv_route("conv2d", "conv3d", supports=_has_channels_last_operand)
+def channels_first(conv: Conv) -> Tensor:
+    weight = conv.weight.clone(memory_format=torch.contiguous_format)  # `contiguous` keeps a 1x1 filter's strides
+    return conv._replace(x=conv.x.contiguous(), weight=weight).run()
+
+
+def _bypass_may_gain(conv: Conv) -> bool | str:
+    if not (conv.x.is_cuda and torch.backends.cudnn.enabled):
+        return "stock does not use MIOpen or cuDNN here"
+    if conv.groups == conv.x.shape[1]:  # torch has direct depthwise kernels
+        return True
+    free, _ = torch.cuda.mem_get_info(conv.x.device)
+    return conv.column_bytes <= max(WORKSPACE_BYTES, free // 8) or "the unfolded input would take too much memory"
+
+
+@conv_route(*_ALL, supports=_bypass_may_gain)
+def without_dnn(conv: Conv) -> Tensor:
+    """Torch's own kernels, as under `cudnn.enabled = False`, but for this call alone."""
+    no_padding = (0,) * len(conv.stride)
+    benchmark, deterministic, use_library, tf32 = False, torch.are_deterministic_algorithms_enabled(), False, False
+    out: Tensor = _private.convolution(
+        *conv[:6], False, no_padding, conv.groups, benchmark, deterministic, use_library, tf32
+    )
+    return out
+
+
+@conv_route(*_ALL, supports=lambda conv: conv.groups == 1 or "it has groups")
+def gemm(conv: Conv) -> Tensor:
+    """Unfold the input, a slab of the first spatial dimension at a time, and multiply."""
+    dims, size = len(conv.stride), conv.out_size
+    windows = zero_pad(conv.x, conv.padding)
+    for dim, (taps, step, gap) in enumerate(zip(conv.kernel, conv.stride, conv.dilation, strict=True)):
+        windows = windows.unfold(2 + dim, gap * (taps - 1) + 1, step)[..., ::gap]
+    windows = windows.permute(0, 1, *range(2 + dims, 2 + 2 * dims), *range(2, 2 + dims))  # [N, C, *taps, *size]
+    batch, filters = conv.x.shape[0], conv.weight.flatten(1)
+    filters = filters.expand(batch, *filters.shape)
+    slabs = []
+    for slab in windows.chunk(-(-batch * conv.column_bytes // WORKSPACE_BYTES), -dims):
+        columns = slab.reshape(batch, filters.shape[2], -1)
+        slabs.append(filters @ columns if conv.bias is None else torch.baddbmm(conv.bias[:, None], filters, columns))
+    return (slabs[0] if len(slabs) == 1 else torch.cat(slabs, 2)).view(batch, -1, *size)
+
+
+@conv_route("conv3d", supports=lambda conv: True)
+def as_conv2d(conv: Conv) -> Tensor:
+    """Frames become the batch, and the filter's depth joins its channels: one conv2d, rounded once."""
+    x, depth = zero_pad(conv.x, (conv.padding[0], 0, 0)), conv.kernel[0]
+    reach = conv.dilation[0] * (depth - 1) + 1
+    frames = x.unfold(2, reach, conv.stride[0])[..., :: conv.dilation[0]].permute(0, 2, 1, 5, 3, 4)  # N T C D H W
+    weight, plane = conv.weight.flatten(1, 2), (conv.stride[1:], conv.padding[1:], conv.dilation[1:])
+    out = x.new_empty((x.shape[0], weight.shape[0], *conv.out_size))
+    at_once = max(1, WORKSPACE_BYTES // (frames[:, 0].numel() * x.element_size()))
+    for source, target in zip(frames.split(at_once, 1), out.split(at_once, 2), strict=True):
+        images = source.reshape(-1, x.shape[1] * depth, *x.shape[3:])
+        result = F.conv2d(images, weight, conv.bias, *plane, conv.groups)
+        target.copy_(result.unflatten(0, source.shape[:2]).transpose(1, 2))
+    return out
+
+
+def _fft_size(conv: Conv) -> list[int]:
+    """The padded input's sizes, rounded up to three significant bits, which FFT libraries factor well."""
+    sizes = [n + 2 * pad for n, pad in zip(conv.x.shape[2:], conv.padding, strict=True)]
+    return [n + -n % (1 << max(0, n.bit_length() - 3)) for n in sizes]
+
+
+def _fft_may_gain(conv: Conv) -> bool | str:
+    if math.prod(conv.kernel) < _MIN_FFT_TAPS * math.prod(conv.stride) or set(conv.dilation) != {1}:
+        return "the filter is small or dilated"
+    spectra = conv.weight.shape[0] * conv.weight.shape[1] * math.prod(_fft_size(conv)) * 4
+    return spectra <= WORKSPACE_BYTES or "the filters' spectra would take too much memory"
+
+
+@conv_route(*_ALL, supports=_fft_may_gain)
+def fft(conv: Conv) -> Tensor:
+    wide, size = torch.promote_types(conv.x.dtype, torch.float32), _fft_size(conv)
+    signal = torch.fft.rfftn(zero_pad(conv.x, conv.padding).to(wide), size)
+    filters = torch.fft.rfftn(conv.weight.to(wide), size).conj()  # the conjugate makes it a correlation
+    if filters.shape[0] == conv.groups == signal.shape[1]:
+        spectrum = signal * filters[:, 0]
+    else:
+        by_group = signal.unflatten(1, (conv.groups, -1)), filters.unflatten(0, (conv.groups, -1))
+        spectrum = torch.einsum("ngc...,gkc...->ngk...", *by_group).flatten(1, 2)
+    valid = (slice(0, (n - 1) * step + 1, step) for n, step in zip(conv.out_size, conv.stride, strict=True))
+    out: Tensor = torch.fft.irfftn(spectrum, size)[(..., *valid)]
+    if conv.bias is not None:
+        out = out + conv.bias.view(-1, *[1] * len(size))
+    return out.to(conv.x.dtype)

@@ -1,0 +1,85 @@
+"""GEMM with operands transposed, padded or upcast. BLAS libraries have other kernels for each of those."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amdtune.backends.candidate import Kernel, Supports
+from amdtune.backends.torch.routes import WORKSPACE_BYTES, route
+from amdtune.ops.spec import ALIGNMENT
+
+_MIN_WORK = 2**15  # multiply-adds; below this, one more call costs more than the whole product
+
+
+def gemm_route(supports: Supports) -> Callable[[Kernel], Kernel]:
+    """Add a function of (a, b, bias) as a route of both matmul and linear."""
+
+    def worthwhile(a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
+        work = max(a.numel() * b.shape[-1], b.numel() * a.shape[-2] if a.ndim > 1 else 0)
+        return supports(a, b, bias) if work >= _MIN_WORK else "the product is too small to gain"
+
+    def add(fn: Kernel) -> Kernel:
+        route("matmul", supports=worthwhile)(fn)
+        as_linear = route("linear", supports=lambda x, w, bias: worthwhile(x, w.t(), bias), name=fn.__name__)
+        as_linear(lambda x, weight, bias: fn(x, weight.t(), bias))
+        return fn
+
+    return add
+
+
+def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    if b.ndim == 2:
+        return F.linear(a, b.t(), bias)
+    return a @ b if bias is None else torch.baddbmm(bias, a, b)
+
+
+@gemm_route(lambda *_: True)
+def swapped(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """The transposed product, which exchanges the roles of M and N."""
+    rows = a.reshape(-1, a.shape[-1]) if b.ndim == 2 else a
+    out = (b.mT @ rows.mT).mT
+    if bias is not None:
+        out = torch.add(out, bias, out=out.new_empty(out.shape))
+    return out.reshape(*a.shape[:-1], -1) if b.ndim == 2 else out
+
+
+def _copy_is_cheap(a: Tensor, b: Tensor, bias: Tensor | None) -> bool | str:
+    rows = a.numel() // a.shape[-1] if b.ndim == 2 else a.shape[-2]
+    return (rows >= 64 and b.nbytes <= WORKSPACE_BYTES) or "copying the second operand would cost more than it gains"
+
+
+@gemm_route(_copy_is_cheap)
+def transposed(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """With a copy of the second operand in the other order."""
+    return _product(a, b.mT.contiguous().mT if b.stride(-1) == 1 else b.contiguous(), bias)
+
+
+def _shortfall(b: Tensor) -> tuple[int, int]:
+    """What K and N lack to be whole vectors."""
+    vector = ALIGNMENT // b.element_size()
+    return -b.shape[-2] % vector, -b.shape[-1] % vector
+
+
+@gemm_route(lambda a, b, bias: any(_shortfall(b)) or "its sizes are aligned already")
+def padded(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    more_k, more_n = _shortfall(b)
+    columns = b.shape[-1]
+    b = F.pad(b, (0, more_n, 0, more_k)) if b.stride(-1) == 1 else F.pad(b.mT, (0, more_k, 0, more_n)).mT
+    if bias is not None and bias.shape[-1:] == (columns,):
+        bias = F.pad(bias, (0, more_n))
+    return _product(F.pad(a, (0, more_k)) if more_k else a, b, bias)[..., :columns]
+
+
+def _upcast_may_gain(a: Tensor, b: Tensor, bias: Tensor | None) -> bool | str:
+    if a.element_size() != 2:
+        return "the operands are not 16-bit"
+    return not a.is_cuda or 2 * b.nbytes <= WORKSPACE_BYTES or "the second operand is too large to copy"
+
+
+@gemm_route(_upcast_may_gain)
+def upcast(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """In fp32, for processors that emulate 16-bit arithmetic."""
+    return _product(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)

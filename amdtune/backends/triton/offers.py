@@ -1,0 +1,196 @@
+"""Which kernel serves which op."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from amdtune import _private
+from amdtune.backends.candidate import Candidate, Kernel
+from amdtune.backends.own_kernels import common_refusal, source_version, specs_of
+from amdtune.kernels.chip import Chip
+from amdtune.kernels.triton import activation, attention, channel_norm, conv, gemm, resample, row_norm
+from amdtune.kernels.triton.launch import Schedule
+from amdtune.kernels.triton.library_conv import LibraryConv
+from amdtune.kernels.views import as_planes, is_vector
+from amdtune.ops import Args, TensorSpec
+from amdtune.ops.switches import ATTENTION
+
+VERSION = f"{triton.__version__}+{source_version('triton')}"
+
+
+class Offer(NamedTuple):
+    """A kernel for an op. Its functions take the specs of a call's arguments."""
+
+    name: str
+    refusal: Callable[..., str | None]
+    schedules: Callable[..., Iterable[Schedule | None]]  # of (chip, *specs)
+    build: Callable[..., Kernel]  # of (chip, schedule, result, *specs)
+
+
+def candidates(op: str, args: Args, chip: Chip) -> Iterator[Candidate]:
+    specs = specs_of(args)
+    for offer in _OFFERS.get(op, []):
+
+        def supports(*args: Any, offer: Offer = offer) -> bool | str:
+            specs = specs_of(args)
+            return common_refusal(op, chip, specs) or offer.refusal(*specs) or True
+
+        def build(schedule: Schedule | None, result: TensorSpec, *args: Any, offer: Offer = offer) -> Kernel:
+            return offer.build(chip, schedule, result, *specs_of(args))
+
+        # A refusal is reported once for the kernel, not once for each schedule.
+        for schedule in offer.schedules(chip, *specs) if supports(*args) is True else [None]:
+            name = f"{offer.name}_{schedule.name}" if schedule else offer.name
+            yield Candidate("triton", name, VERSION, partial(build, schedule), supports, chip.device.type == "cuda")
+
+
+def _reduced_fp32(spec: TensorSpec, op: str) -> bool:
+    return spec.dtype == "float32" and _private.reduced_fp32("cuda", op)
+
+
+def _transposed(spec: TensorSpec) -> TensorSpec:
+    return TensorSpec(spec.shape[::-1], spec.strides[::-1], spec.dtype, spec.offset)
+
+
+def _matmul(a: TensorSpec, b: TensorSpec, bias: TensorSpec | None) -> gemm.Product:
+    return gemm.Product.of(a, b, bias, _reduced_fp32(a, "matmul"))
+
+
+def _linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> gemm.Product:
+    return _matmul(x, _transposed(weight), bias)
+
+
+def _scaled(*specs: Any) -> gemm.Product:
+    a, b, scale_a, scale_b, bias, _, _, fast_accum = specs
+    return gemm.Product(a, b, bias, scales=(scale_a, scale_b), fast_accum=fast_accum)
+
+
+def _product_offer(name: str, product: Callable[..., gemm.Product], schedules: Any, kernel: Any) -> Offer:
+    return Offer(
+        name,
+        lambda *specs: product(*specs).refusal(),
+        lambda chip, *specs: schedules(chip, product(*specs)),
+        lambda chip, schedule, result, *specs: kernel(chip, schedule, result, product(*specs)),
+    )
+
+
+def _library_refusal(to_channels_last: bool, *specs: Any) -> str | None:
+    x, weight, bias = specs[:3]
+    if x.ndim != weight.ndim or not is_vector(bias):
+        return "the input has no batch dimension, or the bias has gaps"
+    if not to_channels_last:
+        return None if bias else "there is no bias"
+    if x.ndim == 3 or as_planes(x) is None or (x.strides[1] == 1 and weight.strides[1] == 1):
+        return "the operands are 1-D, have gaps, or are channels-last already"
+    return None if torch.backends.cudnn.enabled else "MIOpen and cuDNN are switched off"
+
+
+def _library_offer(name: str, to_channels_last: bool) -> Offer:
+    return Offer(
+        name,
+        partial(_library_refusal, to_channels_last),
+        lambda *_: [None],
+        lambda chip, _, result, *specs: LibraryConv(chip, result, conv.Conv(*specs), to_channels_last),
+    )
+
+
+def _attention_refusal(*specs: Any) -> str | None:
+    if not all(switch.read() for switch in ATTENTION):
+        return "`sdpa_kernel` has chosen among the kernels"
+    return attention.Problem(*specs).refusal()
+
+
+def _activation_offer(function: Callable[..., activation.Function]) -> Offer:
+    return Offer(
+        "pointwise",
+        lambda x, _: activation.plain_refusal(x),
+        lambda chip, x, _: activation.schedules(chip, x.numel),
+        lambda chip, schedule, _, x, option: activation.Plain(chip, schedule, function(option), x),
+    )
+
+
+def _gated_offer(function: activation.Function) -> Offer:
+    return Offer(
+        "gated",
+        activation.gated_refusal,
+        lambda chip, x: activation.schedules(chip, x.shape[-1] // 2),
+        lambda chip, schedule, _, x: activation.Gated(chip, schedule, function, x),
+    )
+
+
+def _row_norm_offer(kernel: Callable[..., Kernel]) -> Offer:
+    return Offer(
+        "rows",
+        lambda *specs: row_norm.refusal(*specs[:-1]),
+        lambda chip, _, shape, *__: row_norm.schedules(chip, math.prod(shape)),
+        kernel,
+    )
+
+
+_CONV_OFFERS = [
+    _library_offer("library_then_bias", to_channels_last=False),
+    _library_offer("library_channels_last", to_channels_last=True),
+    Offer(
+        "implicit_gemm",
+        lambda *specs: conv.Conv(*specs).refusal(),
+        lambda chip, *specs: conv.gemm_schedules(chip, conv.Conv(*specs)),
+        lambda *given: conv.ImplicitGemm(*given[:3], conv.Conv(*given[3:]), _reduced_fp32(given[3], "conv")),
+    ),
+    Offer(
+        "depthwise",
+        lambda *specs: conv.Conv(*specs).refusal(),
+        lambda chip, *specs: conv.depthwise_schedules(chip, conv.Conv(*specs)),
+        lambda *given: conv.Depthwise(*given[:3], conv.Conv(*given[3:])),
+    ),
+]
+
+_OFFERS: dict[str, list[Offer]] = {
+    **{
+        op: [
+            _product_offer("skinny", product, gemm.skinny_schedules, gemm.Skinny),
+            _product_offer("tiled", product, gemm.tiled_schedules, gemm.Tiled),
+        ]
+        for op, product in [("linear", _linear), ("matmul", _matmul)]
+    },
+    "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled)],
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _CONV_OFFERS),
+    "scaled_dot_product_attention": [
+        Offer(
+            "flash",
+            _attention_refusal,
+            lambda chip, *specs: attention.schedules(chip, attention.Problem(*specs)),
+            lambda *given: attention.Attention(
+                *given[:3], attention.Problem(*given[3:]), _reduced_fp32(given[3], "matmul")
+            ),
+        )
+    ],
+    "group_norm": [
+        Offer(
+            "split",
+            lambda x, _, weight, bias, __: channel_norm.refusal(x, weight, bias),
+            lambda chip, x, *_: channel_norm.schedules(chip, x),
+            channel_norm.GroupNorm,
+        )
+    ],
+    "batch_norm": [
+        Offer(
+            "channelwise",
+            lambda *specs: channel_norm.refusal(*specs[:5]),
+            lambda chip, x, *_: channel_norm.schedules(chip, x),
+            channel_norm.BatchNorm,
+        )
+    ],
+    "layer_norm": [_row_norm_offer(row_norm.LayerNorm)],
+    "rms_norm": [_row_norm_offer(row_norm.RmsNorm)],
+    "gelu": [_activation_offer(lambda approximate: "gelu_tanh" if approximate == "tanh" else "gelu")],
+    "silu": [_activation_offer(lambda _: "silu")],
+    "silu_and_mul": [_gated_offer("silu")],
+    "gelu_and_mul": [_gated_offer("gelu")],
+    "gelu_tanh_and_mul": [_gated_offer("gelu_tanh")],
+    "pad": [Offer("gather", lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.pad)],
+    "interpolate": [Offer("gather", lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.upsample)],
+}

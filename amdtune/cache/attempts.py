@@ -1,0 +1,74 @@
+"""A note on disk of the candidate that is running, so that one which kills the process is not tried again."""
+
+import contextlib
+import glob
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from amdtune.cache import file
+from amdtune.cache.records import Line
+from amdtune.cache.table import Table
+
+_SUFFIX = ".attempt"
+
+
+class Attempts:
+    """The note lies beside the results file. Its writer holds a lock, so a note with a free lock is a dead one's."""
+
+    def __init__(self, table: Table) -> None:
+        self._path = Path(f"{table.path}.{uuid.uuid4().hex}{_SUFFIX}") if table.is_on_disk else None
+        self._cleanup = contextlib.ExitStack()
+        self._locked = False
+
+    def __enter__(self) -> "Attempts":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            self._cleanup.close()
+
+    @contextlib.contextmanager
+    def noting(self, epitaph: Line) -> Iterator[None]:
+        """If the process ends inside, the next one to tune adds `epitaph` to the results."""
+        self._write(file.encode(epitaph))
+        try:
+            yield
+        finally:
+            self._write(b"")
+
+    def _write(self, note: bytes) -> None:
+        if self._path is None:
+            return
+        try:
+            if not self._locked:
+                self._cleanup.enter_context(_owning(self._path))
+                self._locked = True
+            self._path.write_bytes(note)
+        except OSError:  # the results cannot be saved here either, and the table says so
+            self._path = None
+
+
+def collect_epitaphs(table: Table) -> None:
+    """Move the notes of dead processes into the results."""
+    if table.path is None or not table.is_on_disk:
+        return
+    for path in table.path.parent.glob(f"{glob.escape(table.path.name)}.{'[0-9a-f]' * 32}{_SUFFIX}"):
+        with contextlib.suppress(OSError, ValueError), _owning(path):  # its writer lives, or it is blank
+            table.add([file.decode(path.read_bytes())])
+
+
+@contextlib.contextmanager
+def _owning(path: Path) -> Iterator[None]:
+    lock_path = Path(f"{path}.lock")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_path, timeout=0)
+    lock.acquire()
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+        lock.release()
+        lock_path.unlink(missing_ok=True)

@@ -1,0 +1,148 @@
+"""Trials in memory, kept in step with a results file that other processes write too."""
+
+import functools
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import platformdirs
+
+from amdtune.cache.file import BadLine, ResultsFile
+from amdtune.cache.records import STOCK, Identity, Line, Machine, Trial
+from amdtune.ops import Call, TensorSpec
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("amdtune")
+
+
+def default_path() -> Path:
+    return _resolved(os.environ.get("AMDTUNE_PERSIST"), os.environ.get("XDG_CACHE_HOME"))
+
+
+@functools.lru_cache(maxsize=16)  # every entry into a scope asks
+def _resolved(chosen: str | None, _cache_home: str | None) -> Path:
+    return Path(chosen or cache_folder() / "results.jsonl").expanduser().resolve()
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """All that is known of one key on one machine. Replaced and never changed, so reading needs no lock."""
+
+    call: Call
+    result: TensorSpec | None = None
+    trials: dict[Identity, Trial] = field(default_factory=dict)
+
+    @property
+    def stock(self) -> Trial | None:
+        return self.trials.get((STOCK, STOCK, "")) if self.result else None
+
+    def updated(self, line: Line) -> "Entry":
+        trials = dict(self.trials)
+        for trial in line.trials:
+            if not (trial.refused and trial.identity in trials):
+                trials[trial.identity] = trial
+        return Entry(self.call, self.result or line.result, trials)
+
+
+class Watcher(Protocol):
+    def forget(self, key: str | None = None) -> None:
+        """Drop what was concluded from this key's trials, or from all."""
+
+
+class Table:
+    """The results under one `persist` path. Trouble with the file is a warning, never the model's failure."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.entries: dict[tuple[Machine, str], Entry] = {}
+        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.lock = threading.RLock()
+        self._file = ResultsFile(path) if path else None
+        self._unsaved: list[Line] = []
+        self._warned: set[str] = set()
+
+    @property
+    def is_on_disk(self) -> bool:
+        return self._file is not None and not self._file.is_foreign
+
+    def refresh(self) -> None:
+        """Take in what others have written."""
+        if self._file and self._file.has_changed():
+            with self.lock:
+                self._read(self._file)
+
+    def add(self, lines: Iterable[Line]) -> None:
+        """Keep these lines, and save them with any that could not be saved before."""
+        with self.lock:
+            self.refresh()
+            for line in lines:
+                self._apply(line)
+                if self.is_on_disk:
+                    self._unsaved.append(line)
+            if self._file and self.is_on_disk and self._unsaved:
+                self._save(self._file)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(f"amdtune: {message}", stacklevel=2)
+
+    def _save(self, file: ResultsFile) -> None:
+        try:
+            with file.lock():
+                if self._read(file) and not file.is_foreign:
+                    file.append(self._unsaved)
+                    self._unsaved.clear()
+        except OSError as error:  # a lock's timeout is one too
+            self.warn_once("write", f"cannot write {file.path} ({error}). New results stay in memory.")
+
+    def _read(self, file: ResultsFile) -> bool:
+        """Returns whether the file's content is known."""
+        first_bad, bad_lines = None, 0
+        try:
+            if not file.has_changed():
+                return "read" not in self._warned
+            if file.was_rewritten():
+                self._start_over(file)
+            for item in file.read() if file.path.exists() else ():
+                if isinstance(item, BadLine):
+                    first_bad, bad_lines = first_bad or item, bad_lines + 1
+                else:
+                    self._apply(item)
+        except OSError as error:
+            self.warn_once("read", f"cannot read {file.path} ({error}). Results stay in memory.")
+            return False
+        if file.is_foreign:
+            self.warn_once("foreign", f"{file.path} is not a results file and is left alone. Results stay in memory.")
+        elif first_bad:
+            self.warn_once("lines", f"skipped {bad_lines} unreadable line(s) and used the rest. First: {first_bad}")
+        return True
+
+    def _start_over(self, file: ResultsFile) -> None:
+        file.rewind()
+        self.entries = {}
+        for watcher in list(self.watchers):
+            watcher.forget()
+        for line in self._unsaved:
+            self._apply(line)
+
+    def _apply(self, line: Line) -> None:
+        if line.trials:
+            entry = self.entries.get((line.machine, line.key)) or Entry(line.call)
+            self.entries[line.machine, line.key] = entry.updated(line)
+            for watcher in list(self.watchers):
+                watcher.forget(line.key)
+
+
+_tables: dict[Path | None, Table] = {}
+
+
+def table_at(path: Path | None) -> Table:
+    """The process's one table for a resolved path; None is the one in memory."""
+    return _tables.get(path) or _tables.setdefault(path, Table(path))

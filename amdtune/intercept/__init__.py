@@ -1,0 +1,1 @@
+"""The two modes, and the lookup that they share."""

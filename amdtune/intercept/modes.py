@@ -1,0 +1,103 @@
+"""The two modes: recognise a call, hand it to the lookup, and pass everything else on."""
+
+import dataclasses
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from amdtune import _private
+from amdtune._private import aten
+from amdtune.intercept.frame import CURRENT, Frame, first_open
+from amdtune.intercept.lookup import route_call
+from amdtune.ops import SPELLINGS, Spelling
+
+_NO_KWARGS: dict[str, Any] = {}
+_current_frame = CURRENT.get
+_spelling_of = SPELLINGS.get
+
+# A Python function that hands itself to a mode runs with that mode off, which would hide the ops inside it.
+_MULTI_HEAD_ATTENTION = F.multi_head_attention_forward
+_multi_head_attention = _private.ignoring_overrides(_MULTI_HEAD_ATTENTION)
+
+
+class FunctionMode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_dynamo_compiling():
+            spelling = _spelling_of(func)
+            if spelling is not None:
+                frame = _current_frame()
+                if frame is not None and frame.closed:
+                    frame = first_open(frame)
+                if frame is not None and frame.kind == "function":
+                    return route_call(frame, spelling, func, args, kwargs or _NO_KWARGS)
+            elif func is _MULTI_HEAD_ATTENTION and all(kind is torch.Tensor for kind in types):
+                with self:
+                    return _multi_head_attention(*args, **kwargs)
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+# Inference mode hands a dispatch mode these whole, and other grad modes in pieces. Taking them apart gives one key.
+_COMPOSITES = {id(op.default) for op in (aten.linear, aten.matmul, aten.linalg_matmul, aten.einsum, aten.tensordot)}
+_BY_ID = {id(func): spelling for func, spelling in SPELLINGS.items()}  # an operator's own hash is slow Python
+_EXPOSED = {
+    spelling: dataclasses.replace(spelling, stock_only="the caller may use this operator's other results")
+    for spelling in SPELLINGS.values()
+    if spelling.inside
+}
+
+
+class DispatchMode(_private.QuietDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+        # Autograd's threads get this mode but not the context variable. They follow the thread that called backward.
+        self.frame: Frame | None = None
+
+    def current_frame(self) -> Frame | None:
+        frame = _current_frame()
+        if threading.get_ident() == self._thread:
+            self.frame = frame
+        return first_open(frame or self.frame)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or _NO_KWARGS
+        frame = self.current_frame()
+        if frame is None or frame.kind != "dispatch" or types:
+            return func(*args, **kwargs)
+        if id(func) in _COMPOSITES:
+            with self:
+                return _private.decompose(func, *args, **kwargs)
+        spelling = _BY_ID.get(id(func))
+        if spelling is None:
+            return func(*args, **kwargs)
+        if spelling.inside is None:
+            return route_call(frame, spelling, func, args, kwargs)
+        if not _drops_other_results(sys._getframe(1), spelling, func):
+            spelling = _EXPOSED[spelling]
+        out = route_call(frame, spelling, func, args, kwargs)
+        return out if isinstance(out, tuple) else _with_blanks(out, func)
+
+
+def _drops_other_results(caller: FrameType, spelling: Spelling, func: Any) -> bool:
+    """Whether the Python code that got here calls the public function, and not this operator itself.
+
+    A candidate has no mean or log-sum-exp to return. The public function drops them, but ring attention,
+    which calls the operator, needs them.
+    """
+    names = caller.f_code.co_names
+    return spelling.inside in names and func.overloadpacket.__name__ not in names
+
+
+def _with_blanks(out: torch.Tensor, func: Any) -> tuple[Any, ...]:
+    others = _private.schema_of(func).returns[1:]
+    return out, *(None if str(result.type) == "Tensor" else 0 for result in others)
+
+
+_private.hide_from_dynamo(FunctionMode.__torch_function__)
+_private.hide_from_dynamo(DispatchMode.__torch_dispatch__)

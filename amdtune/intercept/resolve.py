@@ -1,0 +1,293 @@
+"""The first sight of an exact call: recognise it, tune it if the policy says so, and make its route."""
+
+import logging
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from amdtune import _private
+from amdtune.backends import Kernel, explain
+from amdtune.cache import Trial
+from amdtune.cache.recorder import recorder_for
+from amdtune.intercept import switch
+from amdtune.intercept.frame import CURRENT, MAX_DISTINCT_CALLS, Decision, Frame, UntunedError
+from amdtune.intercept.routes import Route
+from amdtune.ops import OPS, Args, Bound, Spelling, TensorSpec, autocast, describe, obstacle_to
+from amdtune.ops.base import switches_of
+from amdtune.ops.spec import ALIGNMENT
+from amdtune.tuning import Budget, Job
+from amdtune.tuning.choose import is_accurate, winners
+from amdtune.tuning.conform import conformed, require_like
+from amdtune.tuning.race import is_out_of_memory
+
+logger = logging.getLogger("amdtune")
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_UNSET: Any = object()
+
+
+def misalignment(tensors: Sequence[Tensor]) -> Any:
+    offsets = tuple(tensor.data_ptr() % ALIGNMENT for tensor in tensors)
+    return offsets if any(offsets) else 0
+
+
+def resolve(
+    frame: Frame,
+    spelling: Spelling,
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    values: Sequence[Any],
+    fingerprint: Hashable,
+    stale: Route | None,
+) -> Any:
+    """Run a call that has no route. `values` are its arguments with lists flattened."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    with _private.without_function_modes():
+        route = _blank_route(values, tensors)
+        bound = route and _recognise(spelling, args, kwargs)
+    if route is None:
+        return func(*args, **kwargs)
+    allowed = frame.routes.rules.ops
+    if bound is None or (allowed is not None and bound.op.name not in allowed):
+        frame.routes.add(fingerprint, route, stale)
+        return func(*args, **kwargs)
+    sight = _Sight(frame, route, spelling, bound, tensors, partial(func, *args, **kwargs))
+    result = sight.run()
+    if sight.is_final and not switch.is_off():
+        frame.routes.add(fingerprint, route, stale)
+    frame.counts[route.decision] += 1
+    if len(frame.counts) > MAX_DISTINCT_CALLS:
+        frame.spill()
+    return result
+
+
+def _blank_route(values: Sequence[Any], tensors: Sequence[Tensor]) -> Route | None:
+    """A route to stock for calls like this one; None if nothing about it can be relied on."""
+    if switch.is_off() or _private.is_being_traced() or not tensors:
+        return None
+    if not all(type(t) in _PLAIN and _private.has_plain_memory(t) and t.device == tensors[0].device for t in tensors):
+        return None
+    if any(isinstance(item, Tensor) for value in values if isinstance(value, tuple) for item in value):
+        return None  # the fingerprint would keep it alive
+    return Route(_private.tensor_guard(tensors), _private.global_state_guard(), misalignment(tensors), (), None, None)
+
+
+def _recognise(spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Bound | None:
+    try:
+        bound = spelling.bind(*args, **_without_empty_out(kwargs))
+    except (AttributeError, TypeError, ValueError):
+        return None
+    plain = all(arg is None or isinstance(arg, (Tensor, int, float, str, tuple, torch.dtype)) for arg in bound.args)
+    return bound if plain and isinstance(bound.args[0], Tensor) else None
+
+
+def _without_empty_out(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name != "out" or value is not None}
+
+
+class _Sight:
+    """Fills in a route, and runs the call that met it."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        route: Route,
+        spelling: Spelling,
+        bound: Bound,
+        tensors: list[Tensor],
+        stock: Callable[[], Any],
+    ) -> None:
+        self.frame, self.route, self.spelling, self.bound, self.tensors = frame, route, spelling, bound, tensors
+        self.rules, self.device = frame.routes.rules, tensors[0].device
+        self.dtype = autocast.autocast_dtype(bound.op, self.device.type)
+        self.is_final = True  # whether the route may serve later calls
+        self._stock, self._result = stock, _UNSET
+
+    def stock_result(self) -> Any:
+        if self._result is _UNSET:
+            self._result = self._stock()
+        return self._result
+
+    def run(self) -> Any:
+        op, route = self.bound.op, self.route
+        with _private.unobserved():
+            args = autocast.cast(self.bound.args, self.dtype)
+            call = describe(op, args)
+            readers = [each.read for each in switches_of(op, args[0]) if not each.guarded]
+        if self.dtype is not None:
+            readers.append(partial(torch.get_autocast_dtype, self.device.type))
+        route.switches = [(read, read()) for read in readers]
+        route.decision = decision = Decision(call)
+        try:
+            decision.note = self._gradient_obstacle() or self.bound.obstacle or obstacle_to(call)
+            if op.autocast == "varies" and torch.is_autocast_enabled(self.device.type):
+                decision.note = "autocast is on, and its rule for this op varies"
+            with _private.without_function_modes():
+                job = None if decision.note else Job(call, args, self.frame.routes.table, self.rules.limits)
+        except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError):
+            job, decision.note = None, "stock is likely to reject these arguments"
+        if job is None:
+            return self.stock_result()
+        route.key = job.key
+        self._consult(job, decision)
+        return self.stock_result() if job.is_miss else self._run_best(job, decision)
+
+    def _gradient_obstacle(self) -> str | None:
+        if _private.in_forward_ad():
+            self.is_final = False
+            return "forward-mode gradients are on"
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)):
+            return None
+        if self.frame.kind == "function":
+            return 'it needs a gradient: use torch.inference_mode(), or intercept="dispatch" for training'
+        return "backward needs more than its result" if self.spelling.inside else None
+
+    def _is_capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _consult(self, job: Job, decision: Decision) -> None:
+        """Bring the table up to date for this call, as far as the policy allows."""
+        on_miss = self.rules.on_miss
+        job.table.refresh()
+        if job.is_miss:
+            self.stock_result()  # first, so that a call which stock rejects raises stock's error and leaves no trace
+        if on_miss == "tune" and not self._is_capturing():
+            self._tune(job, decision)
+        elif job.is_miss:
+            decision.note = "it has no stored result"
+            if on_miss == "error":
+                raise UntunedError(
+                    f"{job.key} has no result for {job.machine.device} in {job.table.path or 'memory'}. "
+                    'Tune it first, or choose another `on_miss`, such as "stock".'
+                )
+            if on_miss == "record":
+                decision.to_record = job.line()
+                recorder_for(job.table).note(decision.to_record)
+        if self._is_capturing() and (on_miss == "tune" or not job.is_miss):
+            self.is_final = False
+            decision.note = "it was first met during graph capture: run it once before capturing"
+
+    def _tune(self, job: Job, decision: Decision) -> None:
+        budget = self.frame.budget
+        outside = CURRENT.set(None)  # a candidate may itself be decorated
+        try:
+            job.tune(budget)
+        finally:
+            CURRENT.reset(outside)
+        if not job.unfinished:
+            return
+        tried = weakref.ref(budget)
+        self.route.is_stale_in = lambda frame: frame.budget is not tried() and frame.budget.remaining > 0
+        if budget.remaining <= 0:
+            decision.note = "the tuning budget ran out"
+            _warn_of_budget(budget, job)
+
+    def _run_best(self, job: Job, decision: Decision) -> Any:
+        entry = job.entry
+        assert entry is not None
+        assert entry.result is not None
+        tolerances = job.limits.tolerances_for(job.call, entry.result)
+        trials = {trial.identity: trial for trial in entry.trials.values() if job.limits.allows(trial.backend)}
+        result, decision.winner = _UNSET, entry.stock
+        if held_back := self._why_stock_must_run():
+            decision.note = decision.note or held_back
+        for trial in [] if held_back else winners(trials.values(), job.limits, tolerances):
+            shape = OPS[job.call.op].result_shape(*job.call.args)
+            result = self._try(job, trial, entry.result.resized(shape))
+            if result is not _UNSET:
+                decision.winner = trial
+                break
+        for trial in trials.values():
+            if trial.checks and not trial.reason and not is_accurate(trial, tolerances):
+                trials[trial.identity] = replace(trial, reason=f"its error of {trial.error:.2g} is out of tolerance")
+        trials.update({trial.identity: trial for trial in job.absent.values()})
+        decision.trials = tuple(trials.values())
+        return self.stock_result() if result is _UNSET else result
+
+    def _why_stock_must_run(self) -> str | None:
+        if self._is_capturing():
+            return "a winner's first run may compile or allocate, which graph capture forbids"
+        if _private.dispatch_modes():
+            return "another dispatch mode is watching, and would not see a winner's work"
+        return self.spelling.stock_only
+
+    def _try(self, job: Job, trial: Trial, expected: TensorSpec) -> Any:
+        """Run a stored winner on this exact call. If that works, it is the route."""
+        with _private.unobserved():
+            candidate = next((c for c in job.accepting(trial.backend) if c.identity == trial.identity), None)
+        if candidate is None:
+            return _UNSET
+        try:
+            kernel = conformed(candidate.build(expected, *job.args), expected, trial.reuses_result)
+            if self.dtype is not None or torch.is_autocast_enabled(self.device.type):
+                kernel = partial(_run_without_autocast, kernel)
+            if self.device.type == "cuda" and torch.cuda.device_count() > 1:
+                kernel = partial(_run_on_device, self.device.index, kernel)
+            result = kernel(*job.args)
+            require_like(result, expected, self.device)
+        except (Exception, SystemExit) as error:
+            job.absent[trial.backend, trial.name] = Trial(*trial.identity, reason=explain(error))
+            self.is_final = self.is_final and not is_out_of_memory(error)
+            return _UNSET
+        self.route.run = self._caller(kernel, job.args)
+        self.route.switches = [*self.route.switches, (_private.in_forward_ad, False)]
+        return result
+
+    def _caller(self, kernel: Kernel, op_args: Args) -> Callable[[list[Tensor], Any, Any], Any]:
+        """How later calls reach the kernel. It keeps no tensor."""
+        places = {id(tensor): place for place, tensor in enumerate(self.tensors)}
+        if len(places) < len(self.tensors) or any(isinstance(a, Tensor) and id(a) not in places for a in op_args):
+            bind, dtype = self.spelling.bind, self.dtype
+            return lambda _, args, kwargs: kernel(*autocast.cast(bind(*args, **_without_empty_out(kwargs)).args, dtype))
+        scalars = [None if isinstance(arg, Tensor) else arg for arg in op_args]
+        if len(op_args) == 1:
+            return lambda tensors, _, __: kernel(tensors[0])
+        arrange = operator.itemgetter(*(places.get(id(arg), len(places) + at) for at, arg in enumerate(op_args)))
+        return lambda tensors, _, __: kernel(*arrange(tensors + scalars))  # type: ignore[operator]
+
+
+def _run_without_autocast(kernel: Kernel, *args: Any) -> Tensor:
+    with _private.without_autocast():
+        return kernel(*args)
+
+
+def _run_on_device(index: int, kernel: Kernel, *args: Any) -> Tensor:
+    if torch.cuda.current_device() == index:
+        return kernel(*args)
+    with torch.cuda.device(index):
+        return kernel(*args)
+
+
+def fall_back(route: Route, error: BaseException) -> Callable[[Any, Any, Any], Any]:
+    """A winner failed on a hit. Returns what to call once the exception, and the memory it holds, is gone."""
+    reason, passing = explain(error), is_out_of_memory(error)
+
+    def run_stock(func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        decision = route.decision
+        if not passing and decision and decision.winner:
+            name = f"{decision.winner.backend}/{decision.winner.name}"
+            logger.warning("%s failed on %s, which now runs stock: %s", name, route.key, reason)
+            route.run, decision.note = None, f"{name} won, and then failed: {reason}"
+            decision.winner = next(trial for trial in decision.trials if trial.backend == "stock")
+        return result
+
+    return run_stock
+
+
+def _warn_of_budget(budget: Budget, job: Job) -> None:
+    if not budget.warned:
+        budget.warned = True
+        warnings.warn(
+            f"amdtune: the tuning budget of {budget.seconds:g} s ran out at {job.key}. Calls without a result now run "
+            "stock. Raise `budget`, or run again: results so far are kept.",
+            stacklevel=2,
+        )

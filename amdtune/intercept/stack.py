@@ -1,0 +1,95 @@
+"""Keeping a thread's mode stacks in step with the frames that it holds.
+
+A policy belongs to a task, but the stacks belong to the thread, and tasks leave their scopes in any order. So each
+stack has at most one mode of ours, which is there while a frame wants it and is removed by identity.
+"""
+
+import threading
+from typing import Any, NamedTuple
+
+from amdtune import _private
+from amdtune.intercept import switch
+from amdtune.intercept.frame import CURRENT, Frame
+from amdtune.intercept.modes import DispatchMode, FunctionMode
+
+
+class _Modes(NamedTuple):
+    function: FunctionMode | None
+    dispatch: DispatchMode | None
+
+
+class _Hold(NamedTuple):
+    frame: Frame
+    alone: bool  # nothing else runs on this thread until it is released, so older frames need no mode
+    wanted_before: _Modes
+    found: _Modes  # differs from `wanted_before` inside a mode's handler, and on autograd's threads
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.holds: list[_Hold] = []
+        self.modes = _Modes(FunctionMode(), DispatchMode())
+
+
+_thread = _Thread()
+
+
+def hold(frame: Frame, alone: bool) -> None:
+    found = _Modes(_find(_private.function_modes(), FunctionMode), _find(_private.dispatch_modes(), DispatchMode))
+    _thread.holds.append(_Hold(frame, alone, _wanted(), found))
+    _arrange(_wanted())
+
+
+def release(frame: Frame) -> None:
+    holds = _thread.holds
+    released = next((each for each in holds if each.frame is frame), None)
+    holds[:] = [each for each in holds if each.frame is not frame and not each.frame.closed]
+    if released is not None:
+        wanted = _wanted()
+        _arrange(released.found if wanted == released.wanted_before else wanted)
+
+
+def rearrange() -> None:
+    """Apply a change of the off switch to this thread. Other threads' modes pass calls on until they next look."""
+    if _thread.holds:
+        _arrange(_wanted())
+
+
+def inherited_frame() -> Frame | None:
+    """On one of autograd's threads, the frame in which `backward` was called."""
+    mode = _find(_private.dispatch_modes(), DispatchMode)
+    return mode.current_frame() if mode else None
+
+
+def _wanted() -> _Modes:
+    kinds = set()
+    for each in reversed(_thread.holds):
+        kinds.add(each.frame.kind)
+        if each.alone:
+            break
+    if kinds and switch.is_off():
+        kinds.clear()
+    function, dispatch = _thread.modes
+    return _Modes(function if "function" in kinds else None, dispatch if "dispatch" in kinds else None)
+
+
+def _find(stack: list[Any], kind: type) -> Any:
+    return next((mode for mode in stack if type(mode) is kind), None)
+
+
+def _arrange(modes: _Modes) -> None:
+    """Ours go to the bottom: other modes see the user's own calls, and each pops itself when it exits."""
+    stack = _private.function_modes()
+    if _find(stack, FunctionMode) is not modes.function:
+        _private.set_function_modes(_with(stack, FunctionMode, modes.function))
+    stack = _private.dispatch_modes()
+    if _find(stack, DispatchMode) is not modes.dispatch:
+        _private.set_dispatch_modes(_with(stack, DispatchMode, modes.dispatch))
+    _thread.modes.dispatch.frame = CURRENT.get()  # type: ignore[union-attr]
+
+
+def _with(stack: list[Any], kind: type, ours: Any) -> list[Any]:
+    others = [mode for mode in stack if type(mode) is not kind]
+    if ours is not None:
+        others.insert(int(bool(others) and _private.must_be_at_bottom(others[0])), ours)
+    return others

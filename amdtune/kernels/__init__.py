@@ -1,0 +1,1 @@
+"""Our own kernels. They know shapes and chips, and nothing of the tuner."""

@@ -1,0 +1,210 @@
+"""Convolution in one to three dimensions: as an implicit GEMM, and depthwise."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
+from amdtune.kernels.triton import channelwise
+from amdtune.kernels.triton.launch import Launch, Schedule, dot_precision, streaming
+from amdtune.kernels.triton.tiles import count_tiles, matrix_schedules
+from amdtune.kernels.views import allocator, as_planes, broadcast_strides, channels_last, is_vector, itemsize, planes_of
+from amdtune.ops.conv import output_size
+from amdtune.ops.spec import TensorSpec
+
+_DEPTHWISE_TILES = {"cdna": (1024, 4096), "rdna": (512, 2048), "nvidia": (1024, 2048)}
+
+
+@triton.jit
+def _corner(pixel, out_height, out_width, STRIDE: tl.constexpr, PADDING: tl.constexpr):
+    """Where in the input the filter's first tap lies for these output pixels."""
+    d = pixel // (out_height * out_width) * STRIDE[0] - PADDING[0]
+    h = pixel // out_width % out_height * STRIDE[1] - PADDING[1]
+    w = pixel % out_width * STRIDE[2] - PADDING[2]
+    return d, h, w
+
+
+@triton.jit
+def _tap(tap, d, h, w, inside, depth, height, width, KERNEL: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr):
+    """A tap's distance from the corner, and the pixels for which it does not fall in the padding."""
+    dd, dh, dw = (
+        tap // (KERNEL[1] * KERNEL[2]) * GAP[0],
+        tap // KERNEL[2] % KERNEL[1] * GAP[1],
+        tap % KERNEL[2] * GAP[2],
+    )
+    if PADDING[0] > 0:  # as unsigned, a negative position is a large one
+        inside &= (d + dd).to(tl.uint32) < depth
+    if PADDING[1] > 0:
+        inside &= (h + dh).to(tl.uint32) < height
+    if PADDING[2] > 0:
+        inside &= (w + dw).to(tl.uint32) < width
+    return dd, dh, dw, inside
+
+
+@triton.jit
+def _implicit_gemm(
+    x, weight, bias, out,
+    rows, pixels, channels, filters, depth, height, width, out_height, out_width,
+    x_batch, x_channel, x_depth, x_height, x_width, w_filter, w_channel, w_tap, out_batch, out_channel, out_pixel,
+    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
+    INDEX: tl.constexpr,
+):  # fmt: skip
+    """Rows are output pixels, columns are one group's filters, and the sum runs over channels and taps."""
+    TAPS: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2]
+    tiles_n, group = tl.cdiv(filters, BN), tl.program_id(1).to(INDEX)
+    m = (tl.program_id(0) // tiles_n).to(INDEX) * BM + tl.arange(0, BM)[:, None]
+    n = tl.program_id(0) % tiles_n * BN + tl.arange(0, BN)[None, :]
+    k = tl.arange(0, BK).to(INDEX)
+    d, h, w = _corner(m % pixels, out_height, out_width, STRIDE, PADDING)
+    corner = m // pixels * x_batch + d * x_depth + h * x_height + w * x_width
+    x += group * channels * x_channel + corner + k[None, :] * x_channel
+    weight += (group * filters + n) * w_filter + k[:, None] * w_channel
+    total = tl.zeros([BM, BN], tl.float32)
+    for step in range(tl.cdiv(channels, BK) * TAPS):  # one loop, so that loads are pipelined across taps
+        tap, first = tl.cast(step % TAPS, INDEX), tl.cast(step // TAPS * BK, INDEX)
+        dd, dh, dw, in_x = _tap(tap, d, h, w, m < rows, depth, height, width, KERNEL, PADDING, GAP)
+        in_weight = n < filters
+        if not EVEN_K:
+            in_x = in_x & (first + k[None, :] < channels)
+            in_weight = in_weight & (first + k[:, None] < channels)
+        left = tl.load(x + (dd * x_depth + dh * x_height + dw * x_width + first * x_channel), in_x, 0.0)
+        right = tl.load(weight + (tap * w_tap + first * w_channel), in_weight, 0.0)
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+    if bias is not None:
+        total += tl.load(bias + group * filters + n, n < filters).to(tl.float32)
+    at = m // pixels * out_batch + m % pixels * out_pixel + (group * filters + n) * out_channel
+    tl.store(out + at, total.to(out.dtype.element_ty), (m < rows) & (n < filters))
+
+
+@triton.jit
+def _depthwise(
+    x, weight, bias, out,
+    rows, pixels, filters, multiplier, depth, height, width, out_height, out_width,
+    x_batch, x_channel, x_depth, x_height, x_width, w_filter, w_tap, out_batch, out_channel, out_pixel,
+    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    tiles_n = tl.cdiv(filters, BN)
+    m = (tl.program_id(0) // tiles_n).to(INDEX) * BM + tl.arange(0, BM)[:, None]
+    n = (tl.program_id(0) % tiles_n).to(INDEX) * BN + tl.arange(0, BN)[None, :]
+    d, h, w = _corner(m % pixels, out_height, out_width, STRIDE, PADDING)
+    x += m // pixels * x_batch + d * x_depth + h * x_height + w * x_width + n // multiplier * x_channel
+    total = tl.zeros([BM, BN], tl.float32)
+    for step in range(KERNEL[0] * KERNEL[1] * KERNEL[2]):
+        tap = tl.cast(step, INDEX)
+        dd, dh, dw, inside = _tap(tap, d, h, w, m < rows, depth, height, width, KERNEL, PADDING, GAP)
+        values = tl.load(x + (dd * x_depth + dh * x_height + dw * x_width), inside & (n < filters), 0.0)
+        total += values.to(tl.float32) * tl.load(weight + n * w_filter + tap * w_tap, n < filters).to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + n, n < filters).to(tl.float32)
+    at = m // pixels * out_batch + m % pixels * out_pixel + n * out_channel
+    tl.store(out + at, total.to(out.dtype.element_ty), (m < rows) & (n < filters))
+
+
+def _as_3d(values: Sequence[int], neutral: int) -> tuple[int, ...]:
+    return (neutral,) * (3 - len(values)) + tuple(values)
+
+
+class Conv(NamedTuple):
+    x: TensorSpec
+    weight: TensorSpec
+    bias: TensorSpec | None
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    @property
+    def out_size(self) -> list[int]:
+        return output_size(self.x.shape[2:], self.weight.shape[2:], self.stride, self.padding, self.dilation)
+
+    @property
+    def rows(self) -> int:
+        return self.x.shape[0] * math.prod(self.out_size)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weight.shape[1] == 1
+
+    def refusal(self) -> str | None:
+        if self.x.ndim != self.weight.ndim:
+            return "the input has no batch dimension"
+        if as_planes(self.weight) is None or not is_vector(self.bias):
+            return "the weight or the bias has gaps"
+        return "it has too many groups for one grid" if self.groups > 65535 and not self.is_depthwise else None
+
+    def geometry(self, out: TensorSpec) -> dict[str, Any]:
+        """The scalars that both kernels take."""
+        strides, weights, target = broadcast_strides(self.x, self.x.ndim), planes_of(self.weight), planes_of(out)
+        return dict(
+            zip(("depth", "height", "width"), _as_3d(self.x.shape[2:], 1), strict=True),
+            **dict(zip(("x_depth", "x_height", "x_width"), _as_3d(strides[2:], 0), strict=True)),
+            rows=self.rows, pixels=target.pixels, out_height=_as_3d(self.out_size, 1)[1], out_width=self.out_size[-1],
+            x_batch=strides[0], x_channel=strides[1],
+            w_filter=weights.batch_stride, w_channel=weights.channel_stride, w_tap=weights.pixel_stride,
+            out_batch=target.batch_stride, out_channel=target.channel_stride, out_pixel=target.pixel_stride,
+            KERNEL=_as_3d(self.weight.shape[2:], 1), STRIDE=_as_3d(self.stride, 1),
+            PADDING=_as_3d(self.padding, 0), GAP=_as_3d(self.dilation, 1),
+        )  # fmt: skip
+
+
+def staged(chip: Chip, spec: TensorSpec) -> tuple[TensorSpec, Callable[[Tensor], Tensor]]:
+    """An operand with its channels innermost, and the function that makes it so. The copy is made for each call:
+    nothing tells us when a weight changes."""
+    if spec.strides[1] == 1 or spec.shape[1] == 1 or as_planes(spec) is None:
+        return spec, lambda tensor: tensor
+    return channels_last(spec), channelwise.relayout(chip, spec, channels_last(spec))
+
+
+def gemm_schedules(chip: Chip, conv: Conv) -> list[Schedule]:
+    if conv.is_depthwise:
+        return []
+    sizes = conv.rows, conv.weight.shape[0] // conv.groups, conv.weight.shape[1]
+    return matrix_schedules(chip, conv.groups, sizes, itemsize(conv.x))
+
+
+def depthwise_schedules(chip: Chip, conv: Conv) -> list[Schedule]:
+    if not conv.is_depthwise:
+        return []
+    filters = min(next_power_of_2(conv.weight.shape[0]), 64 if conv.x.strides[1] == 1 else 4)
+    return [streaming(chip, 8, elements // filters, filters) for elements in _DEPTHWISE_TILES[chip.family]]
+
+
+class ImplicitGemm:
+    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, conv: Conv, reduced_fp32: bool) -> None:
+        x, self._stage_x = staged(chip, conv.x)
+        weight, self._stage_weight = staged(chip, conv.weight)
+        conv = conv._replace(x=x, weight=weight)
+        channels, filters, (tile_m, tile_n, tile_k) = weight.shape[1], weight.shape[0] // conv.groups, schedule.tile
+        self._launch = Launch(
+            _implicit_gemm, chip, schedule, [count_tiles(schedule, 1, conv.rows, filters), conv.groups],
+            [x, weight, conv.bias, result], **conv.geometry(result), channels=channels, filters=filters,
+            BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=channels % tile_k == 0, PRECISION=dot_precision(chip, reduced_fp32),
+        )  # fmt: skip
+        self._new = allocator(result, chip.device)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:
+        out = self._new()
+        self._launch(self._stage_x(x), self._stage_weight(weight), bias, out)
+        return out
+
+
+class Depthwise:
+    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, conv: Conv) -> None:
+        filters, (tile_m, tile_n) = conv.weight.shape[0], schedule.tile
+        self._launch = Launch(
+            _depthwise, chip, schedule, [cdiv(conv.rows, tile_m) * cdiv(filters, tile_n)],
+            [conv.x, conv.weight, conv.bias, result], **conv.geometry(result),
+            filters=filters, multiplier=filters // conv.groups, BM=tile_m, BN=tile_n,
+        )  # fmt: skip
+        self._new = allocator(result, chip.device)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:
+        out = self._new()
+        self._launch(x, weight, bias, out)
+        return out

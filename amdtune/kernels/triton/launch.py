@@ -1,0 +1,95 @@
+"""Schedules, and launches that are compiled once and cost the host little."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from amdtune import _private
+from amdtune.kernels.chip import Chip, next_power_of_2
+from amdtune.ops.spec import DTYPES, TensorSpec
+
+_INT32_SPAN = 2**31 - 2**24  # masked lanes compute offsets beyond the last element
+
+
+class Schedule(NamedTuple):
+    """One configuration of a kernel."""
+
+    tile: tuple[int, ...]
+    warps: int = 4
+    stages: int = 1
+    splits: int = 1
+    waves_per_eu: int = 0  # AMD: the occupancy that the register allocator aims at
+    mfma: int = 0  # CDNA: the side of the matrix instruction
+
+    @property
+    def name(self) -> str:
+        extras = {"s": self.stages - 1 and self.stages, "k": self.splits - 1 and self.splits}
+        extras |= {"e": self.waves_per_eu, "m": self.mfma}
+        words = ["x".join(map(str, self.tile)), f"w{self.warps}", *(f"{k}{n}" for k, n in extras.items() if n)]
+        return "_".join(words)
+
+    @property
+    def options(self) -> dict[str, int]:
+        amd = {"waves_per_eu": self.waves_per_eu, "matrix_instr_nonkdim": self.mfma}
+        return {"num_warps": self.warps, "num_stages": self.stages} | {name: n for name, n in amd.items() if n}
+
+    def buffers(self, chip: Chip) -> int:
+        """Copies of a loop's tiles that the pipeline holds in shared memory."""
+        return self.stages if chip.family == "nvidia" or chip.arch == "gfx950" else max(1, self.stages - 1)
+
+
+def streaming(chip: Chip, elements: int, *tile: int) -> Schedule:
+    """For a kernel that only streams memory: as many waves as give each lane this many elements of the tile."""
+    total = math.prod(tile)
+    return Schedule(tile, warps=max(1, min(total // (elements * chip.wave_size), 1024 // chip.wave_size, 16)))
+
+
+def fitting(schedules: Iterable[Schedule], sizes: Sequence[int], smallest: int = 16) -> list[Schedule]:
+    """The schedules with their tiles cut down to the problem's sizes, without repeats."""
+    limits = [max(smallest, next_power_of_2(size)) for size in sizes]
+    cut = (each._replace(tile=tuple(map(min, each.tile, limits)) + each.tile[len(limits) :]) for each in schedules)
+    return list({each.tile + each[3:]: each for each in cut}.values())
+
+
+def dot_precision(chip: Chip, reduced_fp32: bool) -> str:
+    """Triton's own default is TF32, which a user of fp32 has not asked for."""
+    return "tf32" if reduced_fp32 and chip.has_tf32 else "ieee"
+
+
+class Launch:
+    """A kernel with its grid and scalars fixed. Call it with the tensors, which come first in its signature."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        chip: Chip,
+        schedule: Schedule,
+        grid: Sequence[int],
+        tensors: Sequence[TensorSpec | None],
+        **scalars: Any,
+    ) -> None:
+        wide = any(spec and max(spec.span, spec.numel) > _INT32_SPAN for spec in tensors)
+        scalars["INDEX"] = tl.int64 if wide else tl.int32
+        self._scalars = [scalars[name] for name in kernel.arg_names[len(tensors) :]]
+        grid = (*grid, 1, 1)[:3]
+        if _private.is_interpreted(kernel):
+            self._interpret = kernel[grid]
+            return
+        self._interpret = None
+        pointers = [spec and _private.TritonPointer(DTYPES[spec.dtype], spec.offset, spec.nbytes) for spec in tensors]
+        with torch.cuda.device(chip.device) if chip.device.type == "cuda" else contextlib.nullcontext():
+            self.binary = _private.compile_triton(kernel, [*pointers, *self._scalars], schedule.options)
+            if chip.device.type == "cuda":  # otherwise it is compiled for a chip that is not here
+                self._run, self._stream = self.binary[grid], _private.stream_getter(chip.device)
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        if self._interpret:
+            self._interpret(*tensors, *self._scalars)
+        else:
+            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+            self._run(*addresses, *self._scalars, stream=self._stream())

@@ -1,0 +1,66 @@
+"""The tile sizes that GEMM and convolution search, for each family of chips."""
+
+from collections.abc import Sequence
+
+from amdtune.kernels.chip import Chip, Family, cdiv
+from amdtune.kernels.triton.launch import Schedule, fitting
+
+# Tiles are M x N x K for 16-bit operands, largest first.
+_SPACES: dict[Family, list[Schedule]] = {
+    "cdna": [
+        Schedule((256, 256, 64), 8, 2, mfma=16),
+        Schedule((256, 128, 64), 8, 2, mfma=16),
+        Schedule((128, 128, 64), 4, 2, waves_per_eu=2, mfma=16),
+        Schedule((128, 128, 32), 4, 2, waves_per_eu=2, mfma=32),
+        Schedule((128, 64, 64), 4, 2, waves_per_eu=2, mfma=16),
+        Schedule((64, 64, 64), 4, 2, waves_per_eu=3, mfma=16),
+        Schedule((32, 32, 128), 4, 2, waves_per_eu=2, mfma=16),
+    ],
+    "rdna": [
+        Schedule((128, 128, 32), 8, 2),
+        Schedule((128, 64, 32), 8, 2, waves_per_eu=2),
+        Schedule((64, 128, 32), 8, 1),
+        Schedule((64, 64, 32), 4, 2, waves_per_eu=2),
+        Schedule((32, 32, 64), 4, 2),
+    ],
+    "nvidia": [
+        Schedule((128, 256, 64), 8, 3),
+        Schedule((256, 128, 64), 8, 4),
+        Schedule((128, 128, 64), 4, 3),
+        Schedule((128, 64, 64), 4, 4),
+        Schedule((64, 64, 64), 4, 4),
+        Schedule((32, 32, 128), 4, 3),
+    ],
+}
+_FP32_TILE_LIMIT: dict[Family, int] = {"cdna": 128 * 128, "rdna": 64 * 64, "nvidia": 128 * 128}
+_MOST_TRIED = 4
+
+
+def count_tiles(schedule: Schedule, batch: int, m: int, n: int) -> int:
+    return batch * cdiv(m, schedule.tile[0]) * cdiv(n, schedule.tile[1])
+
+
+def matrix_schedules(chip: Chip, batch: int, sizes: Sequence[int], itemsize: int) -> list[Schedule]:
+    """The largest tiles that fit in shared memory and still give most compute units work."""
+    m, n, k = sizes
+    space = [
+        each._replace(tile=(*each.tile[:2], _depth(each.tile[2] * 2 // itemsize, k, itemsize)))
+        for each in _SPACES[chip.family]
+        if itemsize < 4 or each.tile[0] * each.tile[1] <= _FP32_TILE_LIMIT[chip.family]
+    ]
+    space = [
+        each._replace(
+            warps=min(each.warps, max(4, each.tile[0] * each.tile[1] // 2048)), mfma=min(each.mfma, *each.tile)
+        )
+        for each in fitting(space, (m, n))
+        if sum(each.tile[:2]) * each.tile[2] * itemsize * each.buffers(chip) <= chip.shared_bytes
+    ]
+    busy = [each for each in space if 2 * count_tiles(each, batch, m, n) >= chip.cus]
+    return busy[:_MOST_TRIED] if len(busy) > 1 else space[-2:]
+
+
+def _depth(depth: int, k: int, itemsize: int) -> int:
+    """Halve a tile's K, down to the matrix instruction's, while over a fifth of the steps would be padding."""
+    while depth > max(16, 32 // itemsize) and cdiv(k, depth) * depth > 1.25 * k:
+        depth //= 2
+    return depth

@@ -1,0 +1,1 @@
+"""Work that needs no model: tuning from a file, and testing candidates."""

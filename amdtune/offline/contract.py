@@ -1,0 +1,28 @@
+"""Holding one candidate to the contract on one case, with no timing."""
+
+import torch
+
+from amdtune.backends import Candidate
+from amdtune.cache import Trial
+from amdtune.offline.cases import Case
+from amdtune.ops import OPS, default_tolerance, describe
+from amdtune.tuning.choose import is_accurate
+from amdtune.tuning.conform import WrongResult, conformed
+from amdtune.tuning.samples import Sample, random_args
+from amdtune.tuning.watch import Watch
+
+
+def sample_of(case: Case, device: torch.device) -> Sample:
+    return Sample(OPS[case.op], random_args(OPS[case.op], case.specs, device), synthetic=True)
+
+
+def verify(candidate: Candidate, op: str, sample: Sample) -> Trial:
+    """Run a candidate that accepts the sample. Raises WrongResult, or whatever the candidate raises."""
+    kernel = conformed(candidate.build(sample.result, *sample.args), sample.result)
+    sample.poison_free_memory()
+    with Watch():
+        out = kernel(*sample.args)
+    trial = Trial(*candidate.identity, checks=(sample.check(out),))
+    if not is_accurate(trial, [default_tolerance(describe(OPS[op], sample.args), sample.result)]):
+        raise WrongResult(f"its error of {trial.error:.2g} is out of tolerance")
+    return trial

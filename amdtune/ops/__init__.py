@@ -1,0 +1,40 @@
+"""The tunable ops, one file a family. Importing a family adds it to `OPS` and `SPELLINGS`."""
+
+from amdtune.ops import activation, attention, conv, gemm, norm, resample, scaled_mm
+from amdtune.ops.base import (
+    OPS,
+    SPELLINGS,
+    Args,
+    Bound,
+    Op,
+    Spelling,
+    Tolerance,
+    default_tolerance,
+    describe,
+    key_of,
+    obstacle_to,
+)
+from amdtune.ops.spec import Call, TensorSpec
+
+__all__ = [
+    "OPS",
+    "SPELLINGS",
+    "Args",
+    "Bound",
+    "Call",
+    "Op",
+    "Spelling",
+    "TensorSpec",
+    "Tolerance",
+    "activation",
+    "attention",
+    "conv",
+    "default_tolerance",
+    "describe",
+    "gemm",
+    "key_of",
+    "norm",
+    "obstacle_to",
+    "resample",
+    "scaled_mm",
+]

@@ -1,0 +1,173 @@
+"""scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amdtune import _private
+from amdtune.ops import switches, tokens
+from amdtune.ops.base import Args, Bound, Op, as_float, broadcasts_to, spells, wide_dtype
+
+_SCORES_AT_ONCE = 2**26  # the reference works in chunks: all scores of a video model would not fit in memory
+
+
+def scale_of(query: Any, scale: float | None) -> float:
+    return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+
+
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Keys or values for grouped queries, one head for each query head."""
+    return tensor if tensor.shape[-3] == heads else tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+
+
+class Attention(Op):
+    autocast = "lower"
+    fp32_rtol = 2e-5
+
+    def reference(self, *args: Any) -> Tensor:
+        query, key, value, mask, _, causal, scale, grouped = args
+        wide = wide_dtype(query)
+        key, value = key.to(wide), value.to(wide)
+        if grouped:
+            key, value = repeat_heads(key, query.shape[-3]), repeat_heads(value, query.shape[-3])
+        queries, keys = query.shape[-2], key.shape[-2]
+        step = max(1, _SCORES_AT_ONCE // (math.prod(query.shape[:-2]) * keys))
+        chunks = []
+        for start in range(0, queries, step):
+            scores = query[..., start : start + step, :].to(wide) @ key.mT * scale_of(query, scale)
+            if causal:
+                future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu_(start + 1)
+                scores.masked_fill_(future, -math.inf)
+            if mask is not None:
+                rows = mask.expand(*mask.shape[:-2], queries, keys)[..., start : start + step, :]
+                scores = scores + (torch.where(rows, 0.0, -math.inf) if mask.dtype == torch.bool else rows)
+            nothing_visible = scores.amax(-1, keepdim=True) == -math.inf
+            chunks.append(scores.softmax(-1).masked_fill_(nothing_visible, 0) @ value)
+        return torch.cat(chunks, -2)
+
+    def result_shape(self, *specs: Any) -> tuple[int, ...]:
+        return (*specs[0].shape[:-1], specs[2].shape[-1])
+
+    def obstacle(self, *specs: Any) -> str | None:
+        query, key, value, mask, dropout_p, causal, _, grouped = specs
+        if dropout_p:
+            return "dropout draws random numbers"
+        if not query.ndim == key.ndim == value.ndim >= 2 + grouped or key.shape[:-1] != value.shape[:-1]:
+            return "the shapes do not fit"
+        batch_end = -3 if grouped else -2
+        if any(n not in (1, m) for n, m in zip(key.shape[:batch_end], query.shape, strict=False)):
+            return "the queries are broadcast"
+        if mask and (causal or mask.ndim < 2 or not broadcasts_to(mask, (*query.shape[:-1], key.shape[-2]))):
+            return "the mask does not fit"
+        return super().obstacle(*specs)
+
+    def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
+        query, key, value = (tokens.resize_dims(spec, resize, -2) for spec in specs[:3])
+        if specs[5] and query.shape[-2] == key.shape[-2] and specs[0].shape[-2] != specs[1].shape[-2]:
+            # Other kernels serve a causal mask that is not square, so it must not become square here.
+            query = tokens.resize_dims(query, lambda size: size - 2, -2)
+        return query, key, value, specs[3] and tokens.resize_dims(specs[3], resize, -2, -1), *specs[4:]
+
+    def fold(self, *specs: Any) -> Args:
+        query, key = specs[:2]
+        grouped = specs[7] and query.shape[-3] != key.shape[-3]
+        return *specs[:6], float(f"{scale_of(query, specs[6]):.9g}"), grouped
+
+    def condition(self, *args: Any) -> None:
+        query, _, _, mask, _, _, scale, _ = args
+        if scale != 0:  # sharp attention: a flat one averages the values, and any error, away
+            query.mul_(min(100, 2 / (abs(scale_of(query, scale)) * math.sqrt(query.shape[-1]))))
+        if mask is not None and mask.is_floating_point():
+            mask.copy_(mask.masked_fill(mask < -1, -math.inf))
+        if mask is not None and mask.shape[-2] > 1:  # a query that sees no key gives zeros
+            mask[..., 0, :] = -math.inf if mask.is_floating_point() else False
+
+    def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
+        reduced = switches.REDUCED_FP32.get((device_type, "matmul"))
+        return [*switches.ATTENTION, reduced] if reduced and dtype == torch.float32 else switches.ATTENTION
+
+    def work(self, *specs: Any) -> int:
+        return math.prod([2, *specs[0].shape, specs[1].shape[-2]])  # type: ignore[no-any-return]
+
+
+def _stock(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
+
+
+ATTENTION = Attention("scaled_dot_product_attention", _stock)
+
+
+@spells(F.scaled_dot_product_attention, _private.aten.scaled_dot_product_attention)
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Bound:
+    scale = None if scale is None else as_float(scale)
+    return Bound(ATTENTION, (query, key, value, attn_mask, as_float(dropout_p), is_causal, scale, enable_gqa))
+
+
+# The kernels that a dispatch mode meets in place of the public function, except in inference mode.
+
+
+@spells(_private.cpu_flash_attention, inside=ATTENTION.name)
+def _cpu_flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Bound:
+    grouped = query.shape[1:2] != key.shape[1:2]
+    return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
+
+
+@spells(_private.flash_attention, inside=ATTENTION.name)
+def _flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Bound:
+    if is_causal and query.shape[-2] != key.shape[-2]:
+        raise TypeError("this kernel's causal mask is aligned at the bottom right")
+    return _cpu_flash(query, key, value, dropout_p, is_causal, scale=scale)
+
+
+@spells(_private.efficient_attention, _private.cudnn_attention, inside=ATTENTION.name)
+def _with_bias(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Bound:
+    return _cpu_flash(query, key, value, dropout_p, is_causal, attn_mask=attn_bias, scale=scale)

@@ -1,0 +1,180 @@
+"""What an op family defines: spellings, key, reference and tolerance."""
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from amdtune.ops import tokens
+from amdtune.ops.spec import Call, TensorSpec, describe_arg
+from amdtune.ops.switches import DETERMINISTIC, REDUCED_FP32, Switch
+
+Args: TypeAlias = tuple[Any, ...]  # an op's arguments: tensors, or the specs that stand for them, and scalars
+
+# Errors relative to the largest element of the result: between two and four roundings of a 16-bit type.
+_RTOL = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
+_TF32_RTOL = 2e-3
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Admits a candidate whose largest error is within `atol + rtol * max(abs(reference))`."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, bool) or not isinstance(value, numbers.Real):
+                raise TypeError(f"the tolerance's {name} must be a number, such as 1e-3, not {value!r}")
+            if not value >= 0:  # type: ignore[operator]
+                raise ValueError(f"the tolerance's {name} is {value}: use a positive number, or 0 for stock only")
+
+
+class Op:
+    """One tunable operation. Its arguments are those of its `torch.nn.functional` form, all positional."""
+
+    name: str
+    stock: Callable[..., Tensor]
+    autocast: Literal["lower", "float32", "varies"] | None = None
+    fp32_rtol = _RTOL["float32"]
+
+    def __init__(self, name: str, stock: Callable[..., Tensor]) -> None:
+        self.name, self.stock = name, stock
+        OPS[name] = self
+
+    def reference(self, *args: Any) -> Tensor:
+        """The result in higher precision."""
+        wide = wide_dtype(args[0])
+        return self.stock(*(arg.to(wide) if isinstance(arg, Tensor) else arg for arg in args))
+
+    def result_shape(self, *specs: Any) -> tuple[int, ...]:
+        return tuple(specs[0].shape)
+
+    def obstacle(self, *specs: Any) -> str | None:
+        """Why this call is left to stock. Calls that differ only in token-like sizes share a key,
+        so whatever stock would reject in those sizes must be caught here."""
+        return None if specs[0].dtype in _RTOL else f"{specs[0].dtype} is not tuned"
+
+    def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
+        """The same call with other token-like sizes."""
+        return specs
+
+    def fold(self, *specs: Any) -> Args:
+        """The one form that stands in the key for all the ways to write this call."""
+        return specs
+
+    def condition(self, *args: Any) -> None:
+        """Rework standard normal test data, in place, so that every argument shows in the result."""
+
+    def switches(self, device_type: str, dtype: torch.dtype) -> list[Switch]:
+        return []
+
+    def work(self, *specs: Any) -> int:
+        """Multiply-adds, or elements where there are none: a rough cost before anything is timed."""
+        return math.prod(self.result_shape(*specs))
+
+
+OPS: dict[str, Op] = {}
+
+
+class Bound(NamedTuple):
+    """A call recognised as an op."""
+
+    op: Op
+    args: Args
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Spelling:
+    """One way to call an op. `bind` has that callable's signature, and raises TypeError at a form we do not know."""
+
+    bind: Callable[..., Bound]
+    # An operator that also returns what backward needs names the public function that drops those results.
+    inside: str | None = None
+    stock_only: str | None = None  # why no winner may serve it
+
+
+SPELLINGS: dict[Any, Spelling] = {}
+
+
+def spells(*callables: Any, inside: str | None = None) -> Callable[[Callable[..., Bound]], Callable[..., Bound]]:
+    """Register the decorated binder for these callables. An aten packet stands for its default overload too."""
+
+    def register(bind: Callable[..., Bound]) -> Callable[..., Bound]:
+        for func in filter(None, callables):
+            SPELLINGS[func] = SPELLINGS[getattr(func, "default", func)] = Spelling(bind, inside)
+        return bind
+
+    return register
+
+
+def switches_of(op: Op, first: Tensor) -> list[Switch]:
+    return [DETERMINISTIC, *op.switches(first.device.type, first.dtype)]
+
+
+def describe(op: Op, args: Args) -> Call:
+    values = [(switch, switch.value()) for switch in switches_of(op, args[0])]
+    changed = tuple((switch.name, value) for switch, value in values if value != switch.default)
+    return Call(op.name, args[0].device.type, tuple(map(describe_arg, args)), changed)
+
+
+def obstacle_to(call: Call) -> str | None:
+    if not all(spec.numel for spec in call.tensors):
+        return "a tensor is empty"
+    if any(isinstance(arg, float) and not math.isfinite(arg) for arg in call.args):
+        return "a scalar is not finite"
+    return OPS[call.op].obstacle(*call.args)
+
+
+def key_of(call: Call) -> str:
+    """All that changes the answer or the race, on one machine."""
+    op = OPS[call.op]
+    args = op.fold(*op.resize(tokens.bucket, *call.args))
+    return " ".join([f"{call.op}({', '.join(map(str, args))})", *(f"{name}={on}" for name, on in call.switches)])
+
+
+def default_tolerance(call: Call, result: TensorSpec) -> Tolerance:
+    if result.dtype != "float32":
+        return Tolerance(_RTOL[result.dtype])
+    if call.device == "cuda" and any(name.endswith("reduced_fp32") for name, _ in call.switches):
+        return Tolerance(_TF32_RTOL)
+    return Tolerance(OPS[call.op].fp32_rtol)
+
+
+# Helpers for the op families.
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    reduced = REDUCED_FP32.get((tensor.device.type, "matmul"))
+    return torch.float32 if tensor.dtype.itemsize < 4 and not (reduced and reduced.read()) else torch.float64
+
+
+def broadcasts_to(spec: TensorSpec | None, shape: Sequence[int]) -> bool:
+    if spec is None:
+        return True
+    return spec.ndim <= len(shape) and all(n in (1, m) for n, m in zip(spec.shape[::-1], shape[::-1], strict=False))
+
+
+def as_int(value: Any) -> int:
+    if isinstance(value, Tensor):  # its value could change between two calls that look alike
+        raise TypeError("a tensor in place of a number")
+    return operator.index(value)
+
+
+def as_float(value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError("not a number")
+    return float(value)
+
+
+def as_ints(value: Any, length: int | None = None) -> tuple[int, ...]:
+    """A sequence of ints. Given a length, one int stands for that many, as in torch."""
+    values = tuple(map(as_int, value if isinstance(value, (list, tuple)) or length is None else [value]))
+    return values * length if length and len(values) == 1 else values

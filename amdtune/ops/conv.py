@@ -1,0 +1,115 @@
+"""conv1d, conv2d and conv3d(input, weight, bias, stride, padding, dilation, groups), with tuples for the three."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amdtune._private import aten
+from amdtune.ops import switches
+from amdtune.ops.base import Bound, Op, as_int, as_ints, spells, wide_dtype
+
+
+def output_size(
+    size: Sequence[int], kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> list[int]:
+    dims = zip(size, kernel, stride, padding, dilation, strict=True)
+    return [(n + 2 * pad - spread * (taps - 1) - 1) // step + 1 for n, taps, step, pad, spread in dims]
+
+
+def zero_pad(x: Tensor, padding: Sequence[int]) -> Tensor:
+    return F.pad(x, [side for pad in reversed(padding) for side in (pad, pad)]) if any(padding) else x
+
+
+def conv_switches(device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
+    found = {"cuda": switches.CUDNN + [switches.MIOPEN_NHWC] * bool(torch.version.hip), "cpu": [switches.MKLDNN]}
+    if device_type in found and dtype == torch.float32:
+        return [*found[device_type], switches.REDUCED_FP32[device_type, "conv"]]
+    return found.get(device_type, [])
+
+
+class Conv(Op):
+    autocast = "lower"
+    fp32_rtol = 2e-5
+
+    def reference(self, *args: Any) -> Tensor:
+        """One GEMM a filter tap. A convolution in another dtype would send MIOpen on a search of minutes."""
+        x, weight, bias, stride, padding, dilation, groups = args
+        if x.ndim < weight.ndim:
+            return self.reference(x[None], *args[1:])[0]
+        wide = wide_dtype(x)
+        size = output_size(x.shape[2:], weight.shape[2:], stride, padding, dilation)
+        x = zero_pad(x, padding)
+        out = x.new_zeros((x.shape[0], groups, weight.shape[0] // groups, math.prod(size)), dtype=wide)
+        for tap in itertools.product(*map(range, weight.shape[2:])):
+            dims = zip(tap, dilation, size, stride, strict=True)
+            window = x[(..., *(slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, n, step in dims))]
+            window = window.to(wide, memory_format=torch.contiguous_format).reshape(*out.shape[:2], -1, out.shape[3])
+            out += weight[(..., *tap)].to(wide).unflatten(0, (groups, -1)) @ window
+        out = out.flatten(1, 2)
+        return (out if bias is None else out.add_(bias[:, None])).unflatten(2, size)  # type: ignore[no-any-return]
+
+    def result_shape(self, *specs: Any) -> tuple[int, ...]:
+        x, weight, _, stride, padding, dilation, _ = specs
+        dims = len(stride)
+        size = output_size(x.shape[-dims:], weight.shape[2:], stride, padding, dilation)
+        return (*x.shape[: -dims - 1], weight.shape[0], *size)
+
+    def condition(self, *args: Any) -> None:
+        args[1].mul_(args[1][0].numel() ** -0.5)
+
+    def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
+        return conv_switches(device_type, dtype)
+
+    def work(self, *specs: Any) -> int:
+        return math.prod([*self.result_shape(*specs), *specs[1].shape[1:]])  # type: ignore[no-any-return]
+
+
+CONVS = {1: Conv("conv1d", F.conv1d), 2: Conv("conv2d", F.conv2d), 3: Conv("conv3d", F.conv3d)}
+
+
+def _conv(
+    dims: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Bound:
+    stride, dilation, obstacle = as_ints(stride, dims), as_ints(dilation, dims), None
+    if padding == "valid":
+        padding = 0
+    elif padding == "same" and set(stride) == {1}:
+        totals = [gap * (taps - 1) for gap, taps in zip(dilation, weight.shape[2:], strict=False)]
+        padding = [total // 2 for total in totals]
+        obstacle = 'padding="same" is uneven here' if any(total % 2 for total in totals) else None
+    return Bound(CONVS[dims], (input, weight, bias, stride, as_ints(padding, dims), dilation, as_int(groups)), obstacle)
+
+
+for _dims, _op in CONVS.items():
+    _packet = getattr(aten, _op.name)
+    spells(_op.stock, _packet, _packet.padding)(partial(_conv, _dims))
+
+
+@spells(torch.convolution, aten.convolution)
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+) -> Bound:
+    if transposed or any(output_padding) or input.ndim != weight.ndim or weight.ndim - 2 not in CONVS:
+        raise TypeError("not a forward convolution")
+    return _conv(weight.ndim - 2, input, weight, bias, stride, padding, dilation, groups)

@@ -1,0 +1,130 @@
+"""linear(input, weight, bias) and matmul(a, b, bias)."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amdtune._private import aten
+from amdtune.ops import switches, tokens
+from amdtune.ops.base import Args, Bound, Op, as_float, broadcasts_to, spells
+from amdtune.ops.spec import TensorSpec
+
+
+class Gemm(Op):
+    autocast = "lower"
+    fp32_rtol = 2e-5
+
+    def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
+        a, b, bias = specs
+        if b.ndim > 2 or (bias and bias.ndim > 1):
+            return tokens.resize_dims(a, resize, -2), b, bias and tokens.resize_dims(bias, resize, -2)
+        return tokens.resize_rows(a, resize), b, bias
+
+    def fold(self, *specs: Any) -> Args:
+        a, b, bias = specs
+        return (tokens.flatten_rows(a) if b.ndim == 2 else a), b, bias
+
+    def condition(self, *args: Any) -> None:
+        args[1].mul_(args[0].shape[-1] ** -0.5)  # or the product would drown the bias
+
+    def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
+        found = {"cuda": [switches.BLAS, *switches.HALF_GEMM.get(dtype, [])], "cpu": [switches.MKLDNN]}
+        if device_type in found and dtype == torch.float32:
+            return [*found[device_type], switches.REDUCED_FP32[device_type, "matmul"]]
+        return found.get(device_type, [])
+
+    def work(self, *specs: Any) -> int:
+        return math.prod(self.result_shape(*specs), start=int(specs[0].shape[-1]))
+
+    def _bias_obstacle(self, *specs: Any) -> str | None:
+        return None if broadcasts_to(specs[2], self.result_shape(*specs)) else "the bias does not fit the result"
+
+
+class Linear(Gemm):
+    def result_shape(self, *specs: Any) -> tuple[int, ...]:
+        return (*specs[0].shape[:-1], specs[1].shape[0])
+
+    def obstacle(self, *specs: Any) -> str | None:
+        x, weight, bias = specs
+        if x.ndim < 1 or weight.ndim != 2:
+            return "the weight is not a matrix, or the input is a scalar"
+        if bias and bias.ndim != 1 and x.ndim != 2:
+            return "the bias is not a vector"
+        return super().obstacle(*specs) or self._bias_obstacle(*specs)
+
+
+class Matmul(Gemm):
+    def result_shape(self, *specs: Any) -> tuple[int, ...]:
+        a, b, _ = specs
+        return (*batch_shape(a, b), a.shape[-2], b.shape[-1])
+
+    def obstacle(self, *specs: Any) -> str | None:
+        if specs[0].ndim < 2 or specs[1].ndim < 2:
+            return "an operand is a vector"
+        return super().obstacle(*specs) or self._bias_obstacle(*specs)
+
+
+def batch_shape(*specs: TensorSpec) -> list[int]:
+    """The broadcast of all but the last two dimensions."""
+    ndim = max(spec.ndim for spec in specs)
+    padded = [(1,) * (ndim - spec.ndim) + spec.shape[:-2] for spec in specs]
+    return [max(sizes) for sizes in zip(*padded, strict=True)]
+
+
+def _stock_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return torch.matmul(a, b)
+    return torch.addmm(bias, a, b) if a.ndim == 2 else torch.baddbmm(bias, a, b)
+
+
+LINEAR = Linear("linear", F.linear)
+MATMUL = Matmul("matmul", _stock_matmul)
+
+
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, ndim: int | None = None, scaled: bool = False) -> Bound:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or (ndim and not a.ndim == b.ndim == ndim):
+        raise TypeError("stock rejects these operands")
+    if ndim == 3 and a.shape[0] != b.shape[0]:
+        raise TypeError("bmm does not broadcast")
+    obstacle = "alpha or beta is not 1" if scaled else None
+    if b.ndim == 2 and b.stride(0) == 1 and b.stride(1) > 1:
+        return Bound(LINEAR, (a, b.t(), bias), obstacle)
+    return Bound(MATMUL, (a, b, bias), obstacle)
+
+
+@spells(F.linear, aten.linear)
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Bound:
+    return Bound(LINEAR, (input, weight, bias))
+
+
+@spells(torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__, aten.matmul)
+def _matmul(input: Tensor, other: Tensor) -> Bound:
+    return _product(input, other)
+
+
+@spells(Tensor.__rmatmul__)
+def _rmatmul(self: Tensor, other: Tensor) -> Bound:
+    return _product(other, self)
+
+
+@spells(torch.mm, Tensor.mm, aten.mm)
+def _mm(input: Tensor, mat2: Tensor) -> Bound:
+    return _product(input, mat2, ndim=2)
+
+
+@spells(torch.bmm, Tensor.bmm, aten.bmm)
+def _bmm(input: Tensor, mat2: Tensor) -> Bound:
+    return _product(input, mat2, ndim=3)
+
+
+@spells(torch.addmm, Tensor.addmm, aten.addmm)
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Bound:
+    return _product(mat1, mat2, input, ndim=2, scaled=(as_float(beta), as_float(alpha)) != (1, 1))
+
+
+@spells(torch.baddbmm, Tensor.baddbmm, aten.baddbmm)
+def _baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Bound:
+    return _product(batch1, batch2, input, ndim=3, scaled=(as_float(beta), as_float(alpha)) != (1, 1))

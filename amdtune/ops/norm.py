@@ -1,0 +1,149 @@
+"""The normalisations.
+
+group_norm(input, num_groups, weight, bias, eps)
+layer_norm(input, normalized_shape, weight, bias, eps)
+rms_norm(input, normalized_shape, weight, eps)
+batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps), in inference only
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amdtune import _private
+from amdtune._private import aten
+from amdtune.ops import tokens
+from amdtune.ops.base import Args, Bound, Op, as_float, as_int, as_ints, spells
+
+
+def rms_eps(dtype: torch.dtype, eps: float | None) -> float:
+    """Stock's default is the epsilon of the type that it computes in, not of a 16-bit input's."""
+    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps if eps is None else eps
+
+
+class GroupNorm(Op):
+    autocast = "float32"
+
+    def condition(self, *args: Any) -> None:
+        x, groups, _, _, eps = args
+        channels = x.shape[1]
+        x.add_(torch.linspace(-1, 3, channels, device=x.device).view(channels, *[1] * (x.ndim - 2)))
+        if groups > 1:
+            x[0, : max(1, channels // groups)].mul_(max(abs(eps), 1e-7) ** 0.5)  # one group in which eps matters
+
+
+class RowNorm(Op):
+    autocast = "float32"
+
+    def obstacle(self, *specs: Any) -> str | None:
+        x, shape = specs[:2]
+        return super().obstacle(*specs) if shape and x.shape[-len(shape) :] == shape else "the shapes do not fit"
+
+    def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
+        return tokens.resize_rows(specs[0], resize, len(specs[1])), *specs[1:]
+
+    def fold(self, *specs: Any) -> Args:
+        return tokens.flatten_rows(specs[0], len(specs[1])), *specs[1:]
+
+    def condition(self, *args: Any) -> None:
+        x, leading = args[0].add_(1), args[0].ndim - len(args[1])
+        if math.prod(x.shape[:leading]) > 1:
+            x[(0,) * leading].mul_(max(abs(args[-1] or 0), 1e-7) ** 0.5)  # one row in which eps matters
+
+
+class RmsNorm(RowNorm):
+    def reference(self, *args: Any) -> Tensor:
+        return super().reference(*args[:3], rms_eps(args[0].dtype, args[3]))
+
+
+class BatchNorm(Op):
+    def condition(self, *args: Any) -> None:
+        args[2].abs_().add_(0.5)
+
+
+BATCH_NORM = BatchNorm("batch_norm", F.batch_norm)
+GROUP_NORM = GroupNorm("group_norm", F.group_norm)
+LAYER_NORM = RowNorm("layer_norm", F.layer_norm)
+RMS_NORM = RmsNorm("rms_norm", F.rms_norm)
+
+
+@spells(F.group_norm, torch.group_norm, aten.group_norm)
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Bound:
+    return Bound(GROUP_NORM, (input, as_int(num_groups), weight, bias, as_float(eps)))
+
+
+@spells(aten.native_group_norm, inside="group_norm")
+def _native_group_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    _: int,
+    groups: int,
+    eps: float,
+) -> Bound:
+    if input.shape[:2] != (batch, channels):
+        raise TypeError("sizes that are not the input's")
+    return _group_norm(input, groups, weight, bias, eps)
+
+
+@spells(F.layer_norm, torch.layer_norm, aten.layer_norm)
+@spells(aten.native_layer_norm, inside="layer_norm")
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Bound:
+    return Bound(LAYER_NORM, (input, as_ints(normalized_shape), weight, bias, as_float(eps)))
+
+
+@spells(F.rms_norm, torch.rms_norm, aten.rms_norm)
+@spells(_private.fused_rms_norm, inside="rms_norm")
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Bound:
+    return Bound(RMS_NORM, (input, as_ints(normalized_shape), weight, None if eps is None else as_float(eps)))
+
+
+@spells(F.batch_norm)
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Bound:
+    if training or running_mean is None or running_var is None:
+        raise TypeError("it computes statistics")
+    return Bound(BATCH_NORM, (input, running_mean, running_var, weight, bias, False, 0.0, as_float(eps)))
+
+
+@spells(torch.batch_norm, aten.batch_norm)
+@spells(aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm, inside="batch_norm")
+def _aten_batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = True,
+) -> Bound:
+    return _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)

@@ -1,0 +1,88 @@
+"""scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum): the FP8 product."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amdtune import _private
+from amdtune.ops import tokens
+from amdtune.ops.base import Args, Bound, Op, spells, wide_dtype
+
+_TENSOR_WISE, _ROW_WISE = 0, 1  # torch.nn.functional.ScalingType
+
+
+class ScaledMatmul(Op):
+    fp32_rtol = 2e-3  # FP8 matrix units keep fewer bits of the sum than fp32 has
+
+    def reference(self, *args: Any) -> Tensor:
+        a, b, scale_a, scale_b, bias = args[:5]
+        product: Tensor = a.to(wide_dtype(a)) @ b.to(wide_dtype(a)) * scale_a * scale_b
+        return product if bias is None else product + bias
+
+    def result_shape(self, *specs: Any) -> tuple[int, ...]:
+        return specs[0].shape[0], specs[1].shape[1]
+
+    def obstacle(self, *specs: Any) -> str | None:
+        a, b, scale_a, scale_b, _, scale_result, out_dtype, _ = specs
+        if a.ndim != 2 or b.ndim != 2 or not a.dtype.startswith("float8"):
+            return "the operands are not FP8 matrices"
+        if scale_result or out_dtype not in ("torch.float16", "torch.bfloat16", "torch.float32"):
+            return "the result is FP8"
+        per_row = (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
+        if scale_a.dtype != "float32" or not (per_row or scale_a.numel == scale_b.numel == 1):
+            return "the scales are neither per tensor nor per row"
+        return None
+
+    def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
+        a, b, scale_a, *rest = specs
+        return tokens.resize_dims(a, resize, -2), b, tokens.resize_dims(scale_a, resize, -2), *rest
+
+    def condition(self, *args: Any) -> None:
+        args[2].abs_().add_(0.5)
+        args[3].abs_().add_(0.5).mul_(args[0].shape[1] ** -0.5)
+
+    def work(self, *specs: Any) -> int:
+        return math.prod(self.result_shape(*specs), start=int(specs[0].shape[1]))
+
+
+SCALED_MM = ScaledMatmul("scaled_mm", _private.scaled_mm)
+
+
+@spells(*_private.scaled_mm_spellings)
+def _scaled_mm(
+    input: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Bound:
+    return Bound(SCALED_MM, (input, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum))
+
+
+@spells(*_private.scaled_mm_v2_spellings)  # what torch.nn.functional.scaled_mm calls
+def _scaled_mm_v2(
+    input: Tensor,
+    mat2: Tensor,
+    scale_a: Sequence[Tensor],
+    recipe_a: Sequence[int],
+    swizzle_a: Sequence[int],
+    scale_b: Sequence[Tensor],
+    recipe_b: Sequence[int],
+    swizzle_b: Sequence[int],
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> Bound:
+    if len(scale_a) != 1 or len(scale_b) != 1 or any(swizzle_a) or any(swizzle_b) or contraction_dim:
+        raise TypeError("block scaling")
+    recipe = _TENSOR_WISE if scale_a[0].numel() == scale_b[0].numel() == 1 else _ROW_WISE
+    if [*recipe_a, *recipe_b] != [recipe, recipe]:
+        raise TypeError("a recipe that the scales' shapes do not imply")
+    return Bound(SCALED_MM, (input, mat2, scale_a[0], scale_b[0], bias, None, out_dtype, use_fast_accum))

@@ -1,0 +1,1 @@
+"""Policies, the context manager, the decorator and reports."""

@@ -1,0 +1,158 @@
+"""A scope's policy: checking what the user wrote, and nesting."""
+
+import difflib
+import numbers
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
+
+from amdtune.backends import backend_names, registry
+from amdtune.cache import STOCK, default_path
+from amdtune.intercept.frame import Kind, OnMiss, Rules
+from amdtune.ops import OPS, Tolerance
+from amdtune.tuning import Limits
+
+DEFAULT_BUDGET = 300.0  # seconds
+
+
+class Settings(TypedDict, total=False):
+    """The keywords of `amdtune.tuned`. None leaves a field to the scope around, or to its default."""
+
+    backends: Iterable[str] | None
+    ops: Iterable[str] | None
+    tolerance: Tolerance | float | None
+    persist: str | os.PathLike[str] | bool | None
+    on_miss: OnMiss | None
+    budget: float | None
+    intercept: Kind | None
+    enabled: bool | None
+
+
+class Policy(NamedTuple):
+    """None is a field that is not set."""
+
+    backends: frozenset[str] | None = None
+    ops: frozenset[str] | None = None
+    tolerance: tuple[Tolerance, ...] | None = None  # those of every scope around that has set one
+    persist: Path | Literal[False] | None = None
+    on_miss: OnMiss | None = None
+    budget: float | None = None
+    intercept: Kind | None = None
+    enabled: bool | None = None
+
+    @classmethod
+    def parse(cls, settings: Settings) -> "Policy":
+        _require_known("policy field", settings, cls._fields, TypeError)
+        policy = cls(**{name: _PARSERS[name](value) for name, value in settings.items() if value is not None})
+        if policy.persist is None and os.environ.get("AMDTUNE_PERSIST"):
+            _results_path(default_path(), "AMDTUNE_PERSIST")
+        return policy
+
+    def within(self, outer: "Policy") -> "Policy":
+        """What holds inside `outer`: its fields where this sets none, and its limits always."""
+        inherited = Policy(*(around if own is None else own for own, around in zip(self, outer, strict=True)))  # type: ignore[arg-type]
+        return inherited._replace(
+            backends=_narrowed(self.backends, outer.backends),
+            ops=_narrowed(self.ops, outer.ops),
+            tolerance=tuple(dict.fromkeys((outer.tolerance or ()) + (self.tolerance or ()))) or None,
+        )
+
+    @property
+    def kind(self) -> Kind | None:
+        """The mode that this policy needs; None if every call would run stock."""
+        stock_only = (self.backends is not None and self.backends <= {STOCK}) or Tolerance() in (self.tolerance or ())
+        if stock_only or self.enabled is False or self.ops == frozenset():
+            return None
+        return self.intercept or "function"
+
+    @property
+    def rules(self) -> Rules:
+        path = default_path() if self.persist is None else self.persist or None
+        return Rules(path, Limits(self.backends, self.tolerance or ()), self.ops, self.on_miss or "tune")
+
+
+def _narrowed(own: frozenset[str] | None, around: frozenset[str] | None) -> frozenset[str] | None:
+    return own if around is None else around if own is None else own & around
+
+
+def _require_known(what: str, names: Iterable[Any], known: Sequence[str], error: type[Exception] = ValueError) -> None:
+    for name in names:
+        if name not in known:
+            guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(str(name), known, 1))
+            raise error(f"unknown {what} {name!r}.{guess} Choose from: {', '.join(known)}")
+
+
+def _names(field: str, value: Any) -> list[Any]:
+    if not isinstance(value, Iterable):
+        raise TypeError(f"`{field}` must be a list of names, not {value!r}")
+    return [value] if isinstance(value, str) else list(value)
+
+
+def _backends(value: Any) -> frozenset[str]:
+    names = _names("backends", value)
+    if not all(name in (STOCK, *registry.BUILT_IN) for name in names):  # only then is it worth loading plug-ins
+        _require_known("backend", names, backend_names())
+    return frozenset(names)
+
+
+def _ops(value: Any) -> frozenset[str]:
+    names = _names("ops", value)
+    _require_known("op", names, sorted(OPS))
+    return frozenset(names)
+
+
+def _tolerance(value: Any) -> tuple[Tolerance]:
+    return (value if isinstance(value, Tolerance) else Tolerance(rtol=value),)
+
+
+def _persist(value: Any) -> Path | Literal[False]:
+    if value is False:
+        return False
+    if not (value is True or isinstance(value, (str, os.PathLike))):
+        raise TypeError(f"`persist` must be the path of a file, or False for memory only, not {value!r}")
+    return _results_path(default_path() if value is True else value, "`persist`")
+
+
+def _results_path(value: str | os.PathLike[str], source: str) -> Path:
+    path = Path(value).expanduser().resolve()
+    if os.path.isdir(path) or os.fspath(value).endswith(("/", os.sep)):
+        raise ValueError(f"{source} is the folder {path}: name a file, such as {path / 'results.jsonl'}")
+    return path
+
+
+def _budget(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`budget` must be a number of seconds, not {value!r}")
+    if not float(value) >= 0:
+        raise ValueError(f"`budget` is {value}: give seconds, 0 or more, or math.inf for no limit")
+    return float(value)
+
+
+def _one_of(field: str, choices: Sequence[str]) -> Any:
+    def parse(value: Any) -> Any:
+        _require_known(f"`{field}`", [value], choices)
+        return value
+
+    return parse
+
+
+def _flag(field: str) -> Any:
+    def parse(value: Any) -> bool:
+        if value not in (True, False):
+            raise TypeError(f"`{field}` must be True or False, not {value!r}")
+        return bool(value)
+
+    return parse
+
+
+_PARSERS: dict[str, Any] = {
+    "backends": _backends,
+    "ops": _ops,
+    "tolerance": _tolerance,
+    "persist": _persist,
+    "on_miss": _one_of("on_miss", get_args(OnMiss)),
+    "budget": _budget,
+    "intercept": _one_of("intercept", get_args(Kind)),
+    "enabled": _flag("enabled"),
+}

@@ -1,0 +1,112 @@
+"""Generators and coroutines, which are in their scope while they run and out of it while they are suspended."""
+
+import asyncio
+import contextlib
+import itertools
+import types
+from collections.abc import AsyncGenerator, Generator, Iterator
+from typing import Any
+
+from amdtune.intercept import stack
+from amdtune.intercept.frame import CURRENT
+from amdtune.scope.entry import Account, Entry, current
+
+
+def in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+class Steps:
+    """The scope of one run of a generator or coroutine."""
+
+    def __init__(self, account: Account, is_async: bool) -> None:
+        self._account, self._is_async = account, is_async
+        self._entries: list[Entry] = []  # ours, and those of `with` blocks that span the suspension
+        self._lent = False  # tasks that it started need the mode while it waits
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        outside = CURRENT.get()
+        if not self._entries:
+            self._entries = [Entry(self._account, alone=not self._is_async)]
+        elif not self._lent:
+            for entry in self._entries:
+                stack.hold(entry, entry.alone)
+        CURRENT.set(self._entries[-1])
+        tasks = asyncio.all_tasks() if self._is_async and not self._lent and in_event_loop() else None
+        try:
+            yield
+        finally:
+            self._lent = self._lent or (tasks is not None and not asyncio.all_tasks() <= tasks)
+            self._suspend()
+            CURRENT.set(outside)
+
+    def _suspend(self) -> None:
+        own, innermost = self._entries[0], current()
+        inner = itertools.takewhile(lambda entry: entry is not own, innermost.chain() if innermost else ())
+        self._entries = [own, *reversed([entry for entry in inner if own in entry.chain()])]
+        if self._lent:
+            return
+        if len(self._entries) == 1:
+            self.close()  # the next step enters afresh, within the scopes of whoever resumes it
+        for entry in reversed(self._entries):
+            stack.release(entry)
+
+    def close(self) -> None:
+        if self._entries:
+            self._entries[0].close()
+            self._entries = []
+
+    @types.coroutine
+    def drive(self, steppable: Any) -> Generator[Any, Any, Any]:
+        """`yield from steppable`, with each step in the scope."""
+        resume, value = steppable.send, None
+        while True:
+            try:
+                with self.step():
+                    yielded = resume(value)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, value = steppable.send, (yield yielded)
+            except GeneratorExit:
+                with self.step():
+                    steppable.close()
+                raise
+            except BaseException as error:
+                resume, value = steppable.throw, error
+
+
+def run_generator(account: Account, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    with contextlib.closing(Steps(account, is_async=False)) as steps:
+        return (yield from steps.drive(generator))
+
+
+async def run_coroutine(account: Account, coroutine: Any) -> Any:
+    with contextlib.closing(Steps(account, is_async=True)) as steps:
+        return await steps.drive(coroutine)
+
+
+def async_generator_function(account: Account, function: Any) -> Any:
+    async def run(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        generator = function(*args, **kwargs)
+        with contextlib.closing(Steps(account, is_async=True)) as steps:
+            resume, value = generator.asend, None
+            while True:
+                try:
+                    yielded = await steps.drive(resume(value))
+                except StopAsyncIteration:
+                    return
+                try:
+                    resume, value = generator.asend, (yield yielded)
+                except GeneratorExit:
+                    await steps.drive(generator.aclose())
+                    raise
+                except BaseException as error:
+                    resume, value = generator.athrow, error
+
+    return run

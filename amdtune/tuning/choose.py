@@ -1,0 +1,47 @@
+"""Picking from stored trials. The same trials and limits give the same pick in every process."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from amdtune.cache import STOCK, Trial
+from amdtune.ops import Call, TensorSpec, Tolerance, default_tolerance
+
+MARGIN = 1.05  # the speed-up that replaces stock
+DISPATCH_SECONDS = 1e-6  # what sending a hit to a winner costs more than sending it to stock
+_TIE = 1.02  # candidates this close go by name, so that noise does not reorder them
+
+
+class Limits(NamedTuple):
+    """What a policy allows to run."""
+
+    backends: frozenset[str] | None = None
+    tolerances: tuple[Tolerance, ...] = ()  # each must admit a candidate; with none, the op's default must
+
+    def allows(self, backend: str) -> bool:
+        return backend == STOCK or self.backends is None or backend in self.backends
+
+    def tolerances_for(self, call: Call, result: TensorSpec) -> Sequence[Tolerance]:
+        return self.tolerances or [default_tolerance(call, result)]
+
+
+def is_accurate(trial: Trial, tolerances: Sequence[Tolerance]) -> bool:
+    return bool(trial.checks) and all(
+        error <= max(stock_error, tolerance.atol + tolerance.rtol * scale)
+        for error, scale, stock_error in trial.checks
+        for tolerance in tolerances
+    )
+
+
+def beats_stock(trial: Trial) -> bool:
+    return bool(trial.time and trial.stock_time and (trial.time + DISPATCH_SECONDS) * MARGIN <= trial.stock_time)
+
+
+def winners(trials: Iterable[Trial], limits: Limits, tolerances: Sequence[Tolerance]) -> list[Trial]:
+    """The trials that may replace stock, best first."""
+    eligible = [
+        trial
+        for trial in trials
+        if beats_stock(trial) and not trial.reason and limits.allows(trial.backend) and is_accurate(trial, tolerances)
+    ]
+    tie = max((trial.speedup or 0 for trial in eligible), default=0) / _TIE
+    return sorted(eligible, key=lambda trial: (-min(trial.speedup or 0, tie), trial.identity))

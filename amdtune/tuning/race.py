@@ -1,0 +1,227 @@
+"""One race: check each candidate, screen it against stock, then time the finalists in alternation."""
+
+import contextlib
+import functools
+import os
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+from msgspec.structs import replace
+
+from amdtune.backends import Candidate, Kernel, explain
+from amdtune.cache import STOCK, Check, Trial
+from amdtune.ops import OPS, Args, Call, TensorSpec, tokens
+from amdtune.tuning.budget import Budget, OutOfTime
+from amdtune.tuning.choose import Limits, is_accurate
+from amdtune.tuning.conform import WrongResult, conformed
+from amdtune.tuning.samples import GROSS_ERROR, Sample, random_args
+from amdtune.tuning.timing import Timer, Timing, synchronize
+from amdtune.tuning.watch import Watch
+
+_CLEAR_LOSS = 1.5  # times stock's cost: such a candidate is no finalist
+_CLEAR_WIN = 2.0  # so far ahead that it needs no final, if the budget leaves none
+_LONG_RUN = 0.05  # seconds: one such run is measurement enough to drop a loser
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 15
+_FINAL_SECONDS = 0.25  # rounds beyond the minimum stop here
+
+Running: TypeAlias = Callable[[Candidate], contextlib.AbstractContextManager[None]]
+
+
+@dataclass
+class Runner:
+    trial: Trial
+    run: Callable[[], object]
+    candidate: Candidate | None = None
+    timings: list[Timing] = field(default_factory=list)
+
+    @property
+    def median(self) -> Timing:
+        return Timing(*map(statistics.median, zip(*self.timings, strict=True)))
+
+
+@dataclass
+class Race:
+    """Holds its outcome even if `run` raises. Nothing in it is a tensor, once `run` has ended."""
+
+    call: Call
+    limits: Limits
+    budget: Budget
+    running: Running = lambda _: contextlib.nullcontext()  # entered around every run of a candidate's code
+    result: TensorSpec | None = None
+    verdicts: list[Trial] = field(default_factory=list)
+    setbacks: list[Trial] = field(default_factory=list)  # no verdict: memory or time ran out
+
+    def run(self, args: Args, candidates: Sequence[Candidate], timer: Timer) -> None:
+        _Heat(self, args, timer).run(candidates)
+
+
+class _Heat:
+    """A race's tensors and steps."""
+
+    def __init__(self, race: Race, args: Args, timer: Timer) -> None:
+        self.race, self.op, self.args, self.timer = race, OPS[race.call.op], args, timer
+        self.device = args[0].device
+
+    def run(self, candidates: Sequence[Candidate]) -> None:
+        race = self.race
+        race.result = TensorSpec.of(self.op.stock(*self.args))
+        with _building(candidates, race.result, self.args, race.budget) as build:
+            # Stock is timed on random data as its rivals are: a kernel can be faster on zeros.
+            stock_args = (lambda: self.random.args) if candidates else (lambda: self.args)
+            stock = Runner(Trial(STOCK, STOCK), lambda: self.op.stock(*stock_args()))
+            if candidates:
+                _ = self.random, self.real  # here, where a failure to make them is not a candidate's
+            self.measure(stock, 2)
+            finalists: list[Runner] = []
+            try:
+                for candidate in candidates:
+                    race.budget.require_time()
+                    with self.setting_aside(candidate), race.running(candidate):
+                        finalists += self.screen(candidate, build(candidate), stock)
+                self.final(stock, finalists)
+            except OutOfTime:
+                finalists = [each for each in finalists if _is_settled(each, stock)]
+        race.verdicts += [_timed(runner, stock) for runner in (stock, *finalists)]
+
+    @functools.cached_property
+    def random(self) -> Sample:
+        """The caller's data may be zeros or NaN, on which wrong kernels look right."""
+        return Sample(self.op, random_args(self.op, self.race.call.args, self.device), synthetic=True)
+
+    @functools.cached_property
+    def real(self) -> Sample:
+        """Random data lacks the large means and outliers that break some kernels."""
+        return Sample(self.op, self.args, synthetic=False)
+
+    @functools.cached_property
+    def ragged(self) -> Sample | None:
+        """Another size from the call's bucket, all of which the winner will serve."""
+        specs = self.op.resize(tokens.ragged, *self.race.call.args)
+        if specs == self.race.call.args:
+            return None
+        return Sample(self.op, random_args(self.op, specs, self.device), synthetic=True)
+
+    def screen(self, candidate: Candidate, kernel: Kernel, stock: Runner) -> list[Runner]:
+        """Returns the candidate if it is a finalist. Otherwise its verdict is in."""
+        race = self.race
+        trial = self.check(candidate, kernel)
+        tolerances = race.limits.tolerances_for(race.call, self.random.result)
+        if (trial.error or 0) > GROSS_ERROR and not is_accurate(trial, tolerances):
+            race.verdicts.append(trial)
+            return []
+        # One that is just outside this tolerance is timed all the same: another policy may admit it.
+        run = conformed(kernel, self.random.result, trial.reuses_result)
+        runner = Runner(trial, lambda: run(*self.random.args), candidate)
+        race.budget.require_time()
+        self.measure(runner, 2)
+        if min(t.cost for t in runner.timings) > _CLEAR_LOSS * min(t.cost for t in stock.timings):
+            race.verdicts.append(_timed(runner, stock))
+            return []
+        runner.trial = replace(trial, checks=(*trial.checks, *self.check_ragged(candidate)))
+        return [runner]
+
+    def check(self, candidate: Candidate, kernel: Kernel) -> Trial:
+        self.random.poison_free_memory()
+        with Watch():
+            first = kernel(*self.random.args)
+        checks = [self.random.check(first)]
+        self.race.budget.require_time()
+        second = self.real.run(kernel)
+        checks.append(self.real.check(second))
+        self.race.budget.require_time()
+        values = second.clone() if torch.are_deterministic_algorithms_enabled() else None
+        third = kernel(*self.real.args)
+        if values is not None and not torch.allclose(values, third, rtol=0, atol=0, equal_nan=True):
+            raise WrongResult("its results vary, and deterministic mode is on")
+        others = [second, *(arg for arg in self.real.args if isinstance(arg, torch.Tensor))]
+        reuses = any(other.untyped_storage().data_ptr() == third.untyped_storage().data_ptr() for other in others)
+        return Trial(*candidate.identity, checks=tuple(checks), reuses_result=reuses)
+
+    def check_ragged(self, candidate: Candidate) -> list[Check]:
+        self.race.budget.require_time()
+        sample = self.ragged
+        if sample is None or candidate.refusal(sample.args):
+            return []
+        try:
+            return [sample.check(sample.run(candidate.build(sample.result, *sample.args)))]
+        except WrongResult as error:
+            raise WrongResult(f"at another size in the bucket, {error}") from None
+
+    def final(self, stock: Runner, finalists: list[Runner]) -> None:
+        """Rounds in rotating order, so that drift in clocks and load falls on all alike."""
+        if not finalists:
+            return
+        elapsed = 0.0
+        for round_number in range(_MAX_ROUNDS):
+            field = [stock, *finalists]
+            for runner in field[round_number % len(field) :] + field[: round_number % len(field)]:
+                self.race.budget.require_time()
+                if runner.candidate is None:
+                    self.measure(stock)
+                else:
+                    finalists.remove(runner)
+                    with self.setting_aside(runner.candidate), self.race.running(runner.candidate):
+                        self.measure(runner)
+                        finalists.append(runner)
+                elapsed += runner.timings[-1].cost
+            if round_number + 1 >= _MIN_ROUNDS and elapsed > _FINAL_SECONDS:
+                break
+
+    def measure(self, runner: Runner, runs: int = 1) -> None:
+        for _ in range(runs):
+            runner.timings.append(self.timer(runner.run))
+            if runner.timings[-1].cost > _LONG_RUN:
+                break
+
+    @contextlib.contextmanager
+    def setting_aside(self, candidate: Candidate) -> Iterator[None]:
+        """Turn a candidate's failure into its trial."""
+        try:
+            yield
+        except OutOfTime:
+            raise
+        except (Exception, SystemExit) as error:
+            reason = str(error) if isinstance(error, WrongResult) else explain(error)
+            trials = self.race.setbacks if is_out_of_memory(error) else self.race.verdicts
+            trials.append(Trial(*candidate.identity, reason=reason))
+        else:
+            return
+        synchronize(self.device)  # raises if the failure broke the device: the other candidates are not to blame
+        for sample in vars(self).values():
+            if isinstance(sample, Sample):
+                sample.restore()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "out of memory" in text or "t allocate" in text
+
+
+def _is_settled(runner: Runner, stock: Runner) -> bool:
+    return len(runner.timings) > _MIN_ROUNDS + 1 or runner.median.cost * _CLEAR_WIN < stock.median.cost
+
+
+def _timed(runner: Runner, stock: Runner) -> Trial:
+    host, device = (float(f"{seconds:.4g}") for seconds in runner.median)
+    time, stock_time = (max(float(f"{each.median.cost:.4g}"), 1e-9) for each in (runner, stock))
+    return replace(runner.trial, time=time, host_time=host, device_time=device, stock_time=stock_time)
+
+
+@contextlib.contextmanager
+def _building(
+    candidates: Sequence[Candidate], result: TensorSpec, args: Args, budget: Budget
+) -> Iterator[Callable[[Candidate], Kernel]]:
+    """Compile in parallel. All builds end before any timing starts, or they would slow the host."""
+    slow = [candidate for candidate in candidates if candidate.compiles]
+    pool = futures.ThreadPoolExecutor(min(16, os.cpu_count() or 1), "amdtune-build")
+    try:
+        builds = {candidate: pool.submit(candidate.build, result, *args) for candidate in slow}
+        if futures.wait(builds.values(), min(max(budget.remaining, 0), 1e6)).not_done:
+            raise OutOfTime
+        yield lambda candidate: builds[candidate].result() if candidate.compiles else candidate.build(result, *args)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

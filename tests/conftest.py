@@ -1,0 +1,51 @@
+import os
+
+import pytest
+import torch
+
+import amdtune
+from amdtune import _private
+from amdtune.tuning import timing
+from tests.fakes import Fakes
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def results(tmp_path, monkeypatch):
+    """Each test has a results file of its own, and must leave no mode behind."""
+    path = tmp_path / "results.jsonl"
+    monkeypatch.setenv("AMDTUNE_PERSIST", str(path))
+    monkeypatch.delenv("AMDTUNE_DISABLE", raising=False)
+    torch.manual_seed(0)
+    yield path
+    amdtune.enable()
+    assert _private.function_modes() == []
+    assert _private.dispatch_modes() == []
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_folder(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def fakes(monkeypatch):
+    """Candidates with stated costs, and the timer that believes them."""
+    fakes = Fakes()
+    monkeypatch.setattr(timing, "timer_for", lambda *_: fakes.timer)
+    yield fakes
+    fakes.remove_all()
+
+
+@pytest.fixture(params=["function", "dispatch"])
+def intercept(request):
+    return request.param
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -1,0 +1,130 @@
+"""Triton kernels compiled to real AMD code objects. Nothing here runs them.
+
+The quick tests take each kernel's first schedule on the calls of real models. AMDTUNE_FULL_SWEEP=1 takes every
+schedule, and the awkward cases too.
+"""
+
+import os
+import re
+
+import pytest
+import torch
+
+from amdtune import _private
+from amdtune.backends import own_kernels
+from amdtune.kernels.chip import amd_chip
+from amdtune.kernels.views import channels_last
+from amdtune.offline.cases import Case, cases, spec
+from amdtune.ops import OPS, TensorSpec
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces Triton's driver")
+
+FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
+PROCESSORS = {"gfx90a": 104, "gfx942": 304, "gfx950": 256, "gfx1100": 48, "gfx1151": 20, "gfx1201": 32}
+MATRIX_KERNELS = ("_tiled", "_skinny", "_implicit_gemm", "_attention")
+
+
+def model_calls(t):
+    image, vector, rows = spec(t, 1, 256, 256, 256), spec(t, 256), spec(t, 4096, 4096)
+    video = channels_last(spec(t, 1, 128, 9, 130, 130))
+    yield Case("linear", "square", (rows, rows, spec(t, 4096)))
+    yield Case("linear", "skinny", (spec(t, 8, 4096), spec(t, 14336, 4096), None))
+    yield Case("conv2d", "vae", (image, spec(t, 256, 256, 3, 3), vector, (1, 1), (1, 1), (1, 1), 1))
+    yield Case("conv3d", "vae", (video, spec(t, 128, 128, 3, 3, 3), None, (1, 1, 1), (0, 0, 0), (1, 1, 1), 1))
+    yield Case("conv2d", "depthwise", (image, spec(t, 256, 1, 7, 7), vector, (1, 1), (3, 3), (1, 1), 256))
+    for heads, size, causal in [(16, 64, True), (16, 128, False), (1, 512, False)]:
+        operand = spec(t, 1, heads, 4096, size)
+        yield Case("scaled_dot_product_attention", f"head{size}", (*[operand] * 3, None, 0.0, causal, None, False))
+    query, cache = spec(t, 1, 32, 1, 64), spec(t, 1, 8, 4096, 64)
+    yield Case("scaled_dot_product_attention", "decode", (query, cache, cache, None, 0.0, False, None, True))
+    yield Case("group_norm", "vae", (image, 32, vector, vector, 1e-6))
+    yield Case("layer_norm", "wide", (rows, (4096,), spec(t, 4096), spec(t, 4096), 1e-6))
+    yield Case("gelu", "wide", (rows, "none"))
+    yield Case("silu_and_mul", "wide", (rows,))
+    yield Case("pad", "video", (video, (1, 1, 1, 1, 2, 0), "replicate", None))
+
+
+class AbsentGpu:
+    """Stands in for Triton's driver, which is asked for nothing but the target while compiling."""
+
+    def __init__(self, chip):
+        self.chip = chip
+
+    def get_current_target(self):
+        return triton.backends.compiler.GPUTarget("hip", self.chip.arch, self.chip.wave_size)
+
+    def get_current_device(self):
+        return self.chip.arch
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@pytest.fixture(params=PROCESSORS)
+def chip(request, monkeypatch):
+    chip = amd_chip(torch.device("cpu"), request.param, PROCESSORS[request.param])
+    monkeypatch.setattr(triton.runtime.driver, "_active", AbsentGpu(chip))
+    return chip
+
+
+@pytest.fixture
+def compiled(chip, monkeypatch):
+    """Yields each binary of a case's candidates, with the candidate's name."""
+    from amdtune.backends.triton import offers
+
+    binaries, compile_triton = [], _private.compile_triton
+    monkeypatch.setattr(_private, "compile_triton", lambda *args: binaries.append(compile_triton(*args)))
+    monkeypatch.setattr(own_kernels, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(own_kernels, "LEAST_MULTIPLY_ADDS", 0)
+
+    def compile_case(case):
+        dtype = "bfloat16" if case.op == "scaled_mm" else case.specs[0].dtype
+        result = TensorSpec.contiguous(OPS[case.op].result_shape(*case.specs), dtype)
+        accepting = [c for c in offers.candidates(case.op, case.specs, chip) if not c.refusal(case.specs)]
+        assert accepting
+        first_of_each = {re.sub(r"_\d.*", "", c.name): c for c in reversed(accepting)}
+        for candidate in accepting if FULL_SWEEP else first_of_each.values():
+            candidate.build(result, *case.specs)
+            yield from ((candidate.name, binary) for binary in binaries)
+            binaries.clear()
+
+    return compile_case
+
+
+def faults(chip, name, binary, wants_matrix_instructions):
+    assembly = binary.asm["amdgcn"]
+    instruction = "v_mfma" if chip.family == "cdna" else "v_wmma"
+    if spills := int(re.search(r"\.vgpr_spill_count:\s+(\d+)", assembly)[1]):
+        yield f"{name} spills {spills} registers in {binary.name}"
+    if binary.metadata.shared > chip.shared_bytes:  # the compiler does not check this
+        yield f"{name} needs {binary.metadata.shared} bytes of LDS"
+    if wants_matrix_instructions and binary.name in MATRIX_KERNELS and instruction not in assembly:
+        yield f"{name} has no {instruction}"
+
+
+@pytest.mark.parametrize("case", [c for t in ["bfloat16", "float16"][: 1 + FULL_SWEEP] for c in model_calls(t)], ids=str)
+def test_kernels_use_matrix_units_fit_in_lds_and_do_not_spill(chip, compiled, case):
+    assert [fault for name, binary in compiled(case) for fault in faults(chip, name, binary, True)] == []
+
+
+def test_fp32_stays_fp32(chip, compiled):
+    rows = spec("float32", 1024, 1024)
+    for name, binary in compiled(Case("linear", "", (rows, rows, None))):
+        assert "xf32" not in binary.asm["amdgcn"], name
+        assert binary.metadata.shared <= chip.shared_bytes, name
+
+
+def test_fp8_uses_matrix_units_where_the_chip_has_them(chip, compiled):
+    if not chip.fp8_dtypes:
+        pytest.skip("no FP8")
+    a, b, one = spec(chip.fp8_dtypes[0], 4096, 4096), spec(chip.fp8_dtypes[0], 4096, 4096, order=(1, 0)), spec("float32")
+    for name, binary in compiled(Case("scaled_mm", "", (a, b, one, one, None, None, "torch.bfloat16", False))):
+        assert list(faults(chip, name, binary, True)) == []
+        assert re.search(r"v_(mfma|wmma)\w*(fp8|f8)", binary.asm["amdgcn"]), name
+
+
+@pytest.mark.skipif(not FULL_SWEEP, reason="set AMDTUNE_FULL_SWEEP=1")
+@pytest.mark.parametrize("case", cases("float16"), ids=str)
+def test_awkward_cases_compile_and_fit_in_lds(chip, compiled, case):
+    assert [name for name, binary in compiled(case) if binary.metadata.shared > chip.shared_bytes] == []

@@ -1,0 +1,178 @@
+"""Every built-in candidate on every awkward case: on the GPU if there is one, else on the CPU and in Triton's
+interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from amdtune.backends import offers, own_kernels, registry
+from amdtune.backends.torch import conv, gemm
+from amdtune.kernels.chip import chip_of
+from amdtune.kernels.views import channels_last
+from amdtune.offline.cases import Case, cases, fp8_cases, spec
+from amdtune.offline.contract import sample_of, verify
+from amdtune.ops import OPS
+from amdtune.tuning.samples import Sample
+from tests.fakes import ROOT
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+ON_GPU = torch.cuda.is_available()
+BACKENDS = ["triton"] if INTERPRETED else list(registry.BUILT_IN) if ON_GPU else ["torch"]
+FP8 = (chip_of(torch.device("cuda:0")).fp8_dtypes if ON_GPU else ("float8_e4m3fn",))[:1]
+CASES = [case for dtype in ("float16", "bfloat16", "float32") for case in cases(dtype)]
+CASES += [case for dtype in FP8 for case in fp8_cases(dtype)]
+
+
+@pytest.fixture(autouse=True)
+def however_small(monkeypatch):
+    for module, name in [(own_kernels, "LEAST_ELEMENTS"), (own_kernels, "LEAST_MULTIPLY_ADDS")]:
+        monkeypatch.setattr(module, name, 0)
+    for module in (conv, gemm):
+        monkeypatch.setattr(module, "_MIN_WORK", 0)
+
+
+@pytest.fixture(autouse=True)
+def bf16_in_the_interpreter(monkeypatch):
+    """The interpreter keeps bf16 as raw 16-bit integers, and multiplies them as such."""
+    if not INTERPRETED:
+        return
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def widened(tile):
+        if tile.dtype.scalar != tl.bfloat16:
+            return tile
+        return interpreter.TensorHandle((tile.data.astype("uint32") << 16).view("float32"), tl.float32)
+
+    dot = interpreter.InterpreterBuilder.create_dot
+    monkeypatch.setattr(
+        interpreter.InterpreterBuilder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    )
+
+
+def hold_to_contract(op, sample, backends=BACKENDS):
+    """Returns the backends of the candidates that took the call."""
+    ran, failures = set(), []
+    for backend in backends:
+        for candidate in offers(backend, op, sample.args)[0]:
+            if candidate.refusal(sample.args) is None:
+                try:
+                    verify(candidate, op, sample)
+                    ran.add(backend)
+                except Exception as error:
+                    failures.append(f"{backend}/{candidate.name}: {error!r}")
+    assert not failures, "\n".join(failures)
+    return ran
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_candidates_match_the_reference(case, device):
+    ran = hold_to_contract(case.op, sample_of(case, device))
+    if "triton" in BACKENDS:
+        assert "triton" in ran
+    elif not ran:
+        pytest.skip("no route through torch takes it")
+
+
+@pytest.mark.parametrize("case", cases("float32"), ids=str)
+def test_reference_and_shape_agree_with_stock_in_double_precision(case):
+    op, args = OPS[case.op], sample_of(case, torch.device("cpu")).args
+    doubles = [arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args]
+    if case.op == "rms_norm":
+        doubles[3] = doubles[3] or torch.finfo(torch.float32).eps
+    expected = op.stock(*doubles)
+    torch.testing.assert_close(op.reference(*args), expected)
+    assert op.result_shape(*case.specs) == expected.shape
+
+
+@pytest.mark.skipif(not (INTERPRETED or ON_GPU), reason="needs a GPU or the interpreter")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_group_norm_variance_holds_up_under_a_large_mean(layout, device):
+    x = (torch.randn(2, 8, 96, 96, device=device) + 1000).contiguous(memory_format=layout)
+    args = (x, 2, None, None, 1e-5)
+    sample = Sample(OPS["group_norm"], args, synthetic=False)
+    candidates = [c for backend in {"triton", "hip"} & set(BACKENDS) for c in offers(backend, "group_norm", args)[0]]
+    errors = [sample.check(c.build(sample.result, *args)(*args)).error for c in candidates if not c.refusal(args)]
+    assert max(errors) < 5e-4  # E[x^2] - E[x]^2 in fp32 is off by about 0.1 here
+
+
+@pytest.mark.skipif(not (INTERPRETED or ON_GPU), reason="needs a GPU or the interpreter")
+def test_attention_takes_a_mask_of_the_most_negative_float(device):
+    q, k, v = torch.randn(3, 1, 2, 20, 32, device=device)
+    mask = torch.zeros(20, 20, device=device)
+    mask[:, 15:] = mask[3] = torch.finfo(torch.float32).min
+    sample = Sample(OPS["scaled_dot_product_attention"], (q, k, v, mask, 0.0, False, None, False), synthetic=False)
+    assert hold_to_contract("scaled_dot_product_attention", sample, ["triton"])
+
+
+@pytest.mark.skipif(INTERPRETED or ON_GPU, reason="the kernels run in this process")
+def test_triton_kernels_in_the_interpreter():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "not double_precision"]
+    run = subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-5000:]
+    assert int(run.stdout.splitlines()[-1].split()[0]) >= len(CASES)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", cases("bfloat16"), ids=str)
+def test_candidates_run_on_the_current_stream(case, device):
+    """The side stream is still busy when a kernel is launched: on any other, it would read stale inputs."""
+    sample = sample_of(case, device)
+    tensors = [arg for arg in sample.args if torch.is_tensor(arg)]
+    first, original = tensors[0], tensors[0].clone()
+    for candidate in (c for backend in BACKENDS for c in offers(backend, case.op, sample.args)[0]):
+        if candidate.refusal(sample.args) is None:
+            kernel = candidate.build(sample.result, *sample.args)
+            expected = sample.check(kernel(*sample.args))
+            first.fill_(float("nan"))
+            torch.cuda.synchronize()
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(4_000_000)
+                first.copy_(original)
+                out = kernel(*sample.args)
+            torch.cuda.synchronize()
+            assert sample.check(out).error <= 2 * expected.error, candidate.name
+
+
+def huge_cases(t="bfloat16"):
+    """Calls that are independent along their first dimension, whose last slices lie beyond 2**31 elements."""
+    rows, images, vector = spec(t, 2**19 + 64, 4096), spec(t, 520, 64, 256, 256), spec(t, 64)
+    heads = spec(t, 2**14 + 8, 8, 256, 64)
+    yield Case("linear", "", (rows, spec(t, 64, 4096), vector))
+    yield Case("layer_norm", "", (rows, (4096,), None, None, 1e-5))
+    yield Case("rms_norm", "", (rows, (4096,), spec(t, 4096), 1e-5))
+    yield Case("silu", "", (rows, False))
+    yield Case("silu_and_mul", "", (rows,))
+    yield Case("group_norm", "", (images, 8, vector, vector, 1e-5))
+    yield Case("group_norm", "last", (channels_last(images), 8, vector, vector, 1e-5))
+    yield Case("pad", "", (images, (1, 1, 1, 1), "replicate", None))
+    yield Case("conv2d", "", (images, spec(t, 64, 64, 3, 3), vector, (1, 1), (1, 1), (1, 1), 1))
+    yield Case("conv2d", "depthwise", (images, spec(t, 64, 1, 3, 3), vector, (1, 1), (1, 1), (1, 1), 64))
+    yield Case("scaled_dot_product_attention", "", (heads, heads, heads, None, 0.0, True, None, False))
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
+@pytest.mark.parametrize("case", list(huge_cases()), ids=str)
+def test_own_kernels_beyond_two_billion_elements(case, device):
+    from amdtune.ops import TensorSpec
+    from amdtune.tuning.samples import random_args
+
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    op, batch = OPS[case.op], case.specs[0].shape[0]
+    args = random_args(op, case.specs, device)
+    expected = op.reference(*(arg[-2:] if torch.is_tensor(arg) and len(arg) == batch else arg for arg in args))
+    result = TensorSpec.contiguous(op.result_shape(*case.specs), case.specs[0].dtype)
+    candidates = [c for backend in {"triton", "hip"} & set(BACKENDS) for c in offers(backend, case.op, args)[0]]
+    ours = [c for c in candidates if not c.refusal(args) and not c.name.startswith("library")]
+    assert ours
+    for candidate in ours:
+        error = (candidate.build(result, *args)(*args)[-2:] - expected).abs().max()
+        assert error <= 1e-2 * expected.abs().max(), candidate.name
+    del args
+    torch.cuda.empty_cache()
