@@ -103,7 +103,9 @@ def faults(chip, name, binary, wants_matrix_instructions):
         yield f"{name} has no {instruction}"
 
 
-@pytest.mark.parametrize("case", [c for t in ["bfloat16", "float16"][: 1 + FULL_SWEEP] for c in model_calls(t)], ids=str)
+@pytest.mark.parametrize(
+    "case", [c for t in ["bfloat16", "float16"][: 1 + FULL_SWEEP] for c in model_calls(t)], ids=str
+)
 def test_kernels_use_matrix_units_fit_in_lds_and_do_not_spill(chip, compiled, case):
     assert [fault for name, binary in compiled(case) for fault in faults(chip, name, binary, True)] == []
 
@@ -118,7 +120,11 @@ def test_fp32_stays_fp32(chip, compiled):
 def test_fp8_uses_matrix_units_where_the_chip_has_them(chip, compiled):
     if not chip.fp8_dtypes:
         pytest.skip("no FP8")
-    a, b, one = spec(chip.fp8_dtypes[0], 4096, 4096), spec(chip.fp8_dtypes[0], 4096, 4096, order=(1, 0)), spec("float32")
+    a, b, one = (
+        spec(chip.fp8_dtypes[0], 4096, 4096),
+        spec(chip.fp8_dtypes[0], 4096, 4096, order=(1, 0)),
+        spec("float32"),
+    )
     for name, binary in compiled(Case("scaled_mm", "", (a, b, one, one, None, None, "torch.bfloat16", False))):
         assert list(faults(chip, name, binary, True)) == []
         assert re.search(r"v_(mfma|wmma)\w*(fp8|f8)", binary.asm["amdgcn"]), name

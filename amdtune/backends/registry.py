@@ -16,8 +16,8 @@ from amdtune.ops import OPS, Args
 
 ENTRY_POINT_GROUP = "amdtune.backends"
 STOCK = "stock"
-BUILT_IN = ("torch", "triton")  # modules of this package
-RESERVED = ("hip", "hipblaslt", "rocblas", "aiter", "ck", "te")  # valid in an allowlist, with no candidates built in
+BUILT_IN = ("torch", "triton", "hip")  # modules of this package
+RESERVED = ("hipblaslt", "rocblas", "aiter", "ck", "te")  # valid in an allowlist, with no candidates built in
 
 
 class Backend(Protocol):

@@ -26,6 +26,11 @@ def zero_pad(x: Tensor, padding: Sequence[int]) -> Tensor:
     return F.pad(x, [side for pad in reversed(padding) for side in (pad, pad)]) if any(padding) else x
 
 
+def hangs_in_channels_last(x: Tensor, groups: int) -> bool:
+    """In torch 2.13, oneDNN never returns from some depthwise bf16 convolutions with filters of 15 taps or more."""
+    return x.is_cpu and groups > 1 and x.element_size() == 2
+
+
 def conv_switches(device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
     found = {"cuda": switches.CUDNN + [switches.MIOPEN_NHWC] * bool(torch.version.hip), "cpu": [switches.MKLDNN]}
     if device_type in found and dtype == torch.float32:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, route
-from amdtune.ops.conv import output_size, zero_pad
+from amdtune.ops.conv import hangs_in_channels_last, output_size, zero_pad
 
 _ALL = ("conv1d", "conv2d", "conv3d")
 _MIN_WORK = 2**15  # multiply-adds
@@ -65,7 +65,13 @@ def _is_channels_last(x: Tensor) -> bool:
     return x.ndim > 3 and x.is_contiguous(memory_format=_channels_last_format(x)) and not x.is_contiguous()
 
 
-@conv_route(*_ALL, supports=lambda conv: not _is_channels_last(conv.x) or "the input is channels-last already")
+def _channels_last_may_gain(conv: Conv) -> bool | str:
+    if hangs_in_channels_last(conv.x, conv.groups):
+        return "oneDNN can hang on a grouped 16-bit convolution in channels-last"
+    return not _is_channels_last(conv.x) or "the input is channels-last already"
+
+
+@conv_route(*_ALL, supports=_channels_last_may_gain)
 def channels_last(conv: Conv) -> Tensor:
     flat = conv.x.ndim == 3
     if flat:  # torch knows no channels-last in one dimension

@@ -1,0 +1,5 @@
+import sys
+
+from amdtune.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""HIP C++ kernels, compiled at run time by hipRTC. The same source runs through NVRTC."""

@@ -1,0 +1,151 @@
+// No headers: users have hipRTC, but often no toolchain. The builder defines
+//   T, W      the types of the data and of the parameters: float, half_t or bfloat_t
+//   VECTOR    the elements that a thread moves at once, which divides every width and pitch
+//   THREADS   the size of a block, a multiple of 64
+
+typedef long long index_t;
+struct half_t { unsigned short bits; };
+struct bfloat_t { unsigned short bits; };
+
+#ifdef __CUDACC_RTC__
+__device__ inline float shuffle_xor(float value, int lanes) { return __shfl_xor_sync(0xffffffffu, value, lanes); }
+__device__ inline float widen(half_t x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
+__device__ inline void narrow(float x, half_t& y) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); }
+#else
+__device__ inline float shuffle_xor(float value, int lanes) { return __shfl_xor(value, lanes); }
+__device__ inline float widen(half_t x) { return __builtin_bit_cast(_Float16, x.bits); }
+__device__ inline void narrow(float x, half_t& y) { y.bits = __builtin_bit_cast(unsigned short, (_Float16)x); }
+#endif
+
+__device__ inline float widen(float x) { return x; }
+__device__ inline float widen(bfloat_t x) { return __uint_as_float((unsigned)x.bits << 16); }
+__device__ inline void narrow(float x, float& y) { y = x; }
+__device__ inline void narrow(float x, bfloat_t& y) {  // to the nearest, ties to even
+  unsigned bits = __float_as_uint(x);
+  y.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class E>
+struct alignas(sizeof(E) * VECTOR < 16 ? sizeof(E) * VECTOR : 16) Vector { E at[VECTOR]; };
+
+template <class E>
+__device__ inline Vector<E> load(const E* from) { return *reinterpret_cast<const Vector<E>*>(from); }
+__device__ inline void store(T* to, Vector<T> values) { *reinterpret_cast<Vector<T>*>(to) = values; }
+
+// The sum over the block, in every thread. A wave has 64 lanes on CDNA, and 32 on RDNA and NVIDIA.
+__device__ inline float block_sum(float value) {
+  __shared__ float of_wave[THREADS / 32];
+  for (int lanes = warpSize / 2; lanes; lanes /= 2) value += shuffle_xor(value, lanes);
+  __syncthreads();  // the previous sum has been read
+  if (threadIdx.x % warpSize == 0) of_wave[threadIdx.x / warpSize] = value;
+  __syncthreads();
+  float total = 0;
+  for (int wave = 0; wave < THREADS / warpSize; wave++) total += of_wave[wave];
+  return total;
+}
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+#define EACH_VECTOR(i, first, end) for (index_t i = (first) + threadIdx.x * VECTOR; i < (end); i += THREADS * VECTOR)
+#define EACH_LANE(j) for (int j = 0; j < VECTOR; j++)
+
+__device__ inline index_t smaller(index_t a, index_t b) { return a < b ? a : b; }
+
+// One block a row.
+KERNEL rms_norm(const T* __restrict__ x, const W* __restrict__ weight, T* __restrict__ out,
+                index_t width, index_t pitch, float eps) {
+  x += blockIdx.x * pitch;
+  out += blockIdx.x * width;
+  float squares = 0;
+  EACH_VECTOR(i, 0, width) {
+    Vector<T> values = load(x + i);
+    EACH_LANE(j) squares += widen(values.at[j]) * widen(values.at[j]);
+  }
+  float scale = rsqrtf(block_sum(squares) / width + eps);
+  EACH_VECTOR(i, 0, width) {
+    Vector<T> values = load(x + i);
+    Vector<W> weights = {};
+    if (weight) weights = load(weight + i);
+    EACH_LANE(j) narrow(widen(values.at[j]) * scale * (weight ? widen(weights.at[j]) : 1.0f), values.at[j]);
+    store(out + i, values);
+  }
+}
+
+__device__ inline float gate_by(float x, float logit) { return __fdividef(x, 1.0f + __expf(-logit)); }
+struct Silu { __device__ static float of(float x) { return gate_by(x, x); } };
+struct Gelu { __device__ static float of(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); } };
+struct GeluTanh {  // (1 + tanh(u)) / 2 is the logistic function of 2u
+  __device__ static float of(float x) { return gate_by(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
+};
+
+// Blocks are rows x shares of a row.
+template <class Activation>
+__device__ inline void gated(const T* __restrict__ x, T* __restrict__ out, index_t width, index_t pitch, index_t share) {
+  x += blockIdx.x * pitch;
+  out += blockIdx.x * width;
+  EACH_VECTOR(i, blockIdx.y * share, smaller(width, (blockIdx.y + 1) * share)) {
+    Vector<T> gates = load(x + i), values = load(x + width + i);
+    EACH_LANE(j) narrow(Activation::of(widen(gates.at[j])) * widen(values.at[j]), values.at[j]);
+    store(out + i, values);
+  }
+}
+
+#define GATED(name, Activation) \
+  KERNEL name(const T* x, T* out, index_t width, index_t pitch, index_t share) { \
+    gated<Activation>(x, out, width, pitch, share); \
+  }
+GATED(silu_and_mul, Silu)
+GATED(gelu_and_mul, Gelu)
+GATED(gelu_tanh_and_mul, GeluTanh)
+
+// Group norm of a contiguous tensor, in two kernels. Blocks are groups x shares of a group.
+// This one writes each share's mean and sum of squared deviations.
+KERNEL group_moments(const T* __restrict__ x, float* __restrict__ moments, index_t size, index_t share) {
+  index_t first = blockIdx.y * share, count = smaller(share, size - first);
+  x += blockIdx.x * size + first;
+  // Sums are taken around a mean of samples. Around zero, a large mean would cancel the variance away.
+  float pivot = block_sum(widen(x[threadIdx.x % count])) / THREADS;
+  float sum = 0, squares = 0;
+  EACH_VECTOR(i, 0, count) {
+    Vector<T> values = load(x + i);
+    EACH_LANE(j) {
+      float deviation = widen(values.at[j]) - pivot;
+      sum += deviation;
+      squares += deviation * deviation;
+    }
+  }
+  sum = block_sum(sum);
+  squares = block_sum(squares);
+  if (threadIdx.x == 0) {
+    moments += 2 * ((index_t)blockIdx.x * gridDim.y + blockIdx.y);
+    moments[0] = pivot + sum / count;
+    moments[1] = squares - sum * sum / count;
+  }
+}
+
+KERNEL group_norm(const T* __restrict__ x, const float* __restrict__ moments, const W* __restrict__ weight,
+                  const W* __restrict__ bias, T* __restrict__ out,
+                  index_t size, index_t share, index_t pixels, index_t groups, float eps) {
+  moments += 2 * (index_t)blockIdx.x * gridDim.y;
+  float sum = 0, squares = 0;
+  for (index_t part = threadIdx.x; part < gridDim.y; part += THREADS)
+    sum += (moments[2 * part] - moments[0]) * smaller(share, size - part * share);
+  float mean = moments[0] + block_sum(sum) / size;
+  for (index_t part = threadIdx.x; part < gridDim.y; part += THREADS) {
+    float offset = moments[2 * part] - mean;
+    squares += moments[2 * part + 1] + offset * offset * smaller(share, size - part * share);
+  }
+  float rstd = rsqrtf(block_sum(squares) / size + eps);
+
+  x += blockIdx.x * size;
+  out += blockIdx.x * size;
+  index_t first = blockIdx.y * share, end = smaller(size, first + share);
+  for (index_t plane = first / pixels; plane * pixels < end; plane++) {
+    index_t channel = blockIdx.x % groups * (size / pixels) + plane;
+    float scale = weight ? rstd * widen(weight[channel]) : rstd, shift = bias ? widen(bias[channel]) : 0.0f;
+    EACH_VECTOR(i, plane * pixels < first ? first : plane * pixels, smaller(end, (plane + 1) * pixels)) {
+      Vector<T> values = load(x + i);
+      EACH_LANE(j) narrow((widen(values.at[j]) - mean) * scale + shift, values.at[j]);
+      store(out + i, values);
+    }
+  }
+}

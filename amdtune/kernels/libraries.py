@@ -1,0 +1,30 @@
+"""Finding the copy of a GPU library that torch uses. A second copy in the process would have its own state."""
+
+import ctypes
+import ctypes.util
+import functools
+import re
+from pathlib import Path
+
+import torch
+
+
+@functools.cache
+def load(name: str) -> ctypes.CDLL:
+    """`name` is bare, as in "hiprtc". Raises OSError if there is no such library."""
+    return ctypes.CDLL(path_of(name))
+
+
+def path_of(name: str) -> str:
+    pattern = re.compile(rf"lib{re.escape(name)}(-\w+)?\.so[.\d]*|{re.escape(name)}(64)?[_\d]*\.dll")
+    maps = Path("/proc/self/maps")
+    loaded = [Path(line.split(maxsplit=5)[-1]) for line in maps.read_text().splitlines()] if maps.exists() else []
+    packages = Path(torch.__file__).parent.parent
+    folders = ("torch/lib", "_rocm_sdk_*/lib", "_rocm_sdk_*/bin", "nvidia/*/lib")
+    shipped = (path for folder in folders for path in sorted(packages.glob(f"{folder}/*{name}*")))
+    for paths in (loaded, shipped):
+        if found := next((path for path in paths if pattern.fullmatch(path.name)), None):
+            return str(found)
+    if on_system := ctypes.util.find_library(name):
+        return on_system
+    raise OSError(f"lib{name} was not found beside torch or on the system")
