@@ -28,3 +28,10 @@ def path_of(name: str) -> str:
     if on_system := ctypes.util.find_library(name):
         return on_system
     raise OSError(f"lib{name} was not found beside torch or on the system")
+
+
+def build_of(name: str) -> str:
+    """Tells one build of a library from another, with no call into it: the file's name and size."""
+    load(name)  # from here on, the search finds the very file that is mapped
+    path = Path(path_of(name))
+    return f"{path.name}-{path.stat().st_size:x}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from amdtune.backends import Candidate, Kernel, explain
+from amdtune.backends.qualify import qualified
 from amdtune.cache import STOCK, Check, Trial
 from amdtune.ops import OPS, Args, Call, TensorSpec, tokens
 from amdtune.tuning.budget import Budget, OutOfTime
@@ -78,7 +80,7 @@ class _Heat:
             self.measure(stock, 2)
             finalists: list[Runner] = []
             try:
-                for candidate in candidates:
+                for candidate in qualified(candidates, lambda candidate: self.qualifying_time(candidate, build)):
                     race.budget.require_time()
                     with self.setting_aside(candidate), race.running(candidate):
                         finalists += self.screen(candidate, build(candidate), stock)
@@ -104,6 +106,15 @@ class _Heat:
         if specs == self.race.call.args:
             return None
         return Sample(self.op, random_args(self.op, specs, self.device), synthetic=True)
+
+    def qualifying_time(self, candidate: Candidate, build: Callable[[Candidate], Kernel]) -> float:
+        """The device's time for one unchecked run: a library's solutions all cost the host the same."""
+        self.race.budget.require_time()
+        with self.setting_aside(candidate), self.race.running(candidate):
+            run = functools.partial(build(candidate), *self.random.args)
+            first = self.timer(run)
+            return (self.timer(run) if first.host > first.device / 10 else first).device  # it was loading its kernel
+        return math.inf
 
     def screen(self, candidate: Candidate, kernel: Kernel, stock: Runner) -> list[Runner]:
         """Returns the candidate if it is a finalist. Otherwise its verdict is in."""

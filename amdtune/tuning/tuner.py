@@ -13,7 +13,8 @@ import torch
 from tqdm import tqdm
 
 from amdtune import _private
-from amdtune.backends import Candidate, backend_names, explain, offers
+from amdtune.backends import Candidate, backend_names, explain, offers, registry
+from amdtune.backends.selftest.gate import Gate
 from amdtune.cache import FORMAT, STOCK, Entry, Line, Table, Trial, machine_of
 from amdtune.cache.attempts import Attempts, collect_epitaphs
 from amdtune.ops import Args, Call, key_of
@@ -64,7 +65,7 @@ class Job:
 
     def accepting(self, backend: str) -> list[Candidate]:
         """The backend's candidates that take this call."""
-        candidates, unusable = offers(backend, self.call.op, self.args)
+        candidates, unusable = offers(backend, self.call.op, self.args, self.limits.backends is not None)
         if unusable:
             self._note(Trial(backend, "", reason=unusable))
         accepting = []
@@ -78,20 +79,41 @@ class Job:
     def tune(self, budget: Budget) -> None:
         """Measure what the table lacks. Whatever goes wrong in there is a reason in `absent`, not an exception."""
         with _private.unobserved():
-            candidates = [c for name in backend_names() if self.limits.allows(name) for c in self.accepting(name)]
-            if not self.is_miss and not self._unmeasured(candidates):
+            candidates, untested = self._entrants()
+            if not (self.is_miss or self._unmeasured(candidates) or untested):
                 return
             lock = _lock
             if budget.remaining > 0 and lock.acquire(timeout=min(max(budget.remaining, 0), threading.TIMEOUT_MAX)):
                 try:
                     with budget.spending():
+                        for gate in untested:  # they run while this race compiles
+                            gate.start()
                         self._race(candidates, budget)
+                        if sum(gate.wait(budget.remaining / 2) for gate in untested if self.call.op in gate.ops):
+                            candidates, _ = self._entrants()
+                            self._race(candidates, budget)
                 finally:
                     lock.release()
         left = self._unmeasured(candidates)
         self.unfinished = self.is_miss or bool(left)
         for candidate in left:
             self.absent.setdefault(candidate.identity[:2], Trial(*candidate.identity, reason="it was not reached"))
+
+    def _entrants(self) -> tuple[list[Candidate], list[Gate]]:
+        """The candidates that may race, and the self-tests that are worth starting for more."""
+        candidates, untested = [], []
+        measured = {backend for backend, _, _ in self.entry.trials} if self.entry else set()
+        for name in filter(self.limits.allows, backend_names()):
+            self.absent.pop((name, ""), None)
+            gate = registry.untested(name, self.args[0].device, self.limits.backends is not None)
+            if gate is None:
+                candidates += self.accepting(name)
+            elif self.call.op in gate.ops and name not in measured:
+                untested.append(gate)
+                self._note(Trial(name, "", reason=registry.UNTESTED))
+            elif self.is_miss:
+                untested.append(gate)
+        return candidates, untested
 
     def _note(self, trial: Trial) -> None:
         self.absent[trial.backend, trial.name] = trial
@@ -107,6 +129,9 @@ class Job:
                 return False
             return bool(trial.time or trial.reason or not is_accurate(trial, tolerances))
 
+        # Of a library's many solutions, only those that qualified have a trial.
+        timed = {(trial.backend, trial.version) for trial in entry.trials.values() if trial.checks}
+        candidates = [c for c in candidates if not (c.one_of_many and (c.backend, c.version) in timed)]
         return [candidate for candidate in candidates if not is_measured(entry.trials.get(candidate.identity))]
 
     def _race(self, candidates: Sequence[Candidate], budget: Budget) -> None:

@@ -1,0 +1,1 @@
+"""Bindings to the BLAS libraries, which the `hipblaslt` and `rocblas` backends turn into candidates."""

@@ -1,0 +1,50 @@
+"""What the backends of AMD's libraries share."""
+
+from collections.abc import Iterable
+from typing import NoReturn, Protocol
+
+import torch
+
+from amdtune.backends.candidate import Candidate
+from amdtune.ops import Args
+
+NEEDS_GPU = "it needs a GPU"
+
+
+class NativeBackend(Protocol):
+    """A backend whose library can end the process. It races only after a self-test in a child process.
+
+    `why_unusable` and `version` run before that test, so they call nothing in the library. A candidate's name up to
+    a colon is its family, which passes or fails as one.
+    """
+
+    SERVES: tuple[str, ...]  # the ops
+    BUILDS: bool  # its first use on a machine compiles for long, so even a stored winner waits for the self-test
+
+    def why_unusable(self, device: torch.device) -> str | None: ...
+
+    def version(self) -> str: ...
+
+    def load(self, device: torch.device) -> object:
+        """Import, build or start the library. The self-test does this first, and an exception fails it."""
+
+    def candidates(self, op: str, args: Args) -> Iterable[Candidate]: ...
+
+
+def why_not_rocm(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return NEEDS_GPU
+    return None if torch.version.hip else "it needs an AMD GPU and ROCm's build of torch"
+
+
+def family_of(candidate: Candidate) -> str:
+    return candidate.name.partition(":")[0]
+
+
+def declining(backend: str, family: str, version: str, reason: str) -> Candidate:
+    """One line in the report for a whole family that cannot take a call, and not hundreds."""
+
+    def build(*_: object) -> NoReturn:
+        raise ValueError(reason)
+
+    return Candidate(backend, family, version, build, lambda *_: reason)

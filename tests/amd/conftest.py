@@ -1,0 +1,37 @@
+import contextlib
+
+import pytest
+import torch
+
+from amdtune import _private
+from amdtune.backends import own_kernels, registry
+from amdtune.backends.selftest import gate
+from amdtune.kernels.chip import amd_chip
+
+CPU = torch.device("cpu")
+
+
+def forget_backends():
+    registry.gate_of.cache_clear()
+    registry._why_built_in_unusable.cache_clear()
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch, tmp_path):
+    """Lets a backend's module take the CPU for an AMD chip, so that it can call a stand-in for its library."""
+
+    def pretend(module, arch="gfx950"):
+        for owner in (module, gate):
+            monkeypatch.setattr(owner, "chip_of", lambda device: amd_chip(device, arch, 104), raising=False)
+        monkeypatch.setattr(module, "why_unusable", lambda _: None)
+        monkeypatch.setattr(module, "version", lambda: "stand-in")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(own_kernels, "LEAST_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr(own_kernels, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(_private, "stream_getter", lambda _: lambda: 0)
+    forget_backends()
+    yield pretend
+    forget_backends()
