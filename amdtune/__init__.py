@@ -5,7 +5,7 @@ from amdtune.backends import register
 from amdtune.cache import Trial
 from amdtune.intercept.frame import UntunedError
 from amdtune.ops import Tolerance
-from amdtune.scope.report import Report, Row
+from amdtune.scope.report import Report, Row, WholeCall
 from amdtune.scope.scope import Scope, disable, enable, report, tuned
 
 __version__ = "0.1.0"
@@ -17,6 +17,7 @@ __all__ = [
     "Tolerance",
     "Trial",
     "UntunedError",
+    "WholeCall",
     "disable",
     "enable",
     "functional",

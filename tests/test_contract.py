@@ -71,7 +71,7 @@ def hold_to_contract(op, sample, backends=BACKENDS):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_candidates_match_the_reference(case, device):
     ran = hold_to_contract(case.op, sample_of(case, device))
-    if "triton" in BACKENDS:
+    if "triton" in BACKENDS and "backward" not in case.op:
         assert "triton" in ran
     elif not ran:
         pytest.skip("no route through torch takes it")

@@ -1,6 +1,6 @@
 """Results, in memory and on disk."""
 
-from amdtune.cache.records import FORMAT, STOCK, Check, Line, Machine, Trial, machine_of
+from amdtune.cache.records import FORMAT, STOCK, Check, Line, Machine, Trial, Verdict, machine_of
 from amdtune.cache.table import Entry, Table, cache_folder, default_path, table_at
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Machine",
     "Table",
     "Trial",
+    "Verdict",
     "cache_folder",
     "default_path",
     "machine_of",

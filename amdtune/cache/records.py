@@ -39,7 +39,7 @@ def machine_of(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device)
     arch = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     runtime = f"hip {torch.version.hip}" if torch.version.hip else f"cuda {torch.version.cuda}"
-    dnn = str(torch.backends.cudnn.version() or "")  # type: ignore[no-untyped-call]
+    dnn = str(torch.backends.cudnn.version() or "")
     return Machine(f"{gpu.name}, {gpu.multi_processor_count} CUs", arch, version, runtime, dnn)
 
 
@@ -65,8 +65,9 @@ class Trial(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     version: str = ""
     time: Seconds | None = None  # the larger of host and device time
     host_time: Amount | None = None
-    device_time: Amount | None = None
+    device_time: Seconds | None = None
     stock_time: Seconds | None = None  # measured in alternation with `time`
+    stock_device_time: Seconds | None = None
     checks: tuple[Check, ...] = ()
     reason: str | None = None  # why it did not run, or was set aside
     refused: bool = False  # it declined this exact call, and is asked again about the next
@@ -86,13 +87,25 @@ class Trial(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         return self.stock_time / self.time if self.time and self.stock_time else None
 
 
+class Verdict(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """How a decorated callable runs fastest for one signature."""
+
+    form: str
+    times: tuple[tuple[str, Seconds], ...] = ()  # of a whole call, in each form that was raced
+
+
 class Line(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """Trials of a call, or a note that the call came `count` more times and wants tuning."""
+    """Trials of a call; or a note that it came `count` more times and wants tuning; or a callable's verdict."""
 
     format: int
     key: str
     machine: Machine
-    call: Call
+    call: Call | None = None
     result: TensorSpec | None = None  # stock's
     trials: tuple[Trial, ...] = ()
     count: Annotated[int, msgspec.Meta(ge=0)] = 0
+    verdict: Verdict | None = None
+
+    def __post_init__(self) -> None:
+        if self.call is None and (self.verdict is None or self.trials or self.count):
+            raise ValueError("the line has no `call`")

@@ -13,7 +13,7 @@ from typing import Protocol
 import platformdirs
 
 from amdtune.cache.file import BadLine, ResultsFile
-from amdtune.cache.records import STOCK, Identity, Line, Machine, Trial
+from amdtune.cache.records import STOCK, Identity, Line, Machine, Trial, Verdict
 from amdtune.ops import Call, TensorSpec
 
 
@@ -61,6 +61,7 @@ class Table:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self.entries: dict[tuple[Machine, str], Entry] = {}
+        self.verdicts: dict[tuple[Machine, str], Verdict] = {}
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self.lock = threading.RLock()
         self._file = ResultsFile(path) if path else None
@@ -126,14 +127,16 @@ class Table:
 
     def _start_over(self, file: ResultsFile) -> None:
         file.rewind()
-        self.entries = {}
+        self.entries, self.verdicts = {}, {}
         for watcher in list(self.watchers):
             watcher.forget()
         for line in self._unsaved:
             self._apply(line)
 
     def _apply(self, line: Line) -> None:
-        if line.trials:
+        if line.verdict:
+            self.verdicts[line.machine, line.key] = line.verdict
+        if line.call and line.trials:
             entry = self.entries.get((line.machine, line.key)) or Entry(line.call)
             self.entries[line.machine, line.key] = entry.updated(line)
             for watcher in list(self.watchers):

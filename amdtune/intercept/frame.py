@@ -31,6 +31,8 @@ class Rules(NamedTuple):
     limits: Limits
     ops: frozenset[str] | None
     on_miss: OnMiss
+    keep_strides: bool = True
+    weighs_layouts: bool = False  # a channels-last call is tuned in the contiguous layout too, for comparison
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +44,8 @@ class Decision:
     trials: tuple[Trial, ...] = ()
     note: str | None = None
     to_record: Line | None = None
+    contiguous_time: float | None = None  # of a channels-last call's twin, at its best
+    awaits_tuning: bool = False  # it was met during graph capture
     serial: int = field(default_factory=itertools.count().__next__)
 
     @property
@@ -55,6 +59,8 @@ class Frame:
     def __init__(self, parent: "Frame | None", kind: Kind | None, routes: "Routes", budget: Budget) -> None:
         self.parent, self.kind, self.routes, self.budget = parent, kind, routes, budget
         self.closed = False
+        self.resolving = 0.0  # seconds spent on calls that had no route
+        self.sights = 0  # how many those were
         self.counts: defaultdict[Decision | None, int] = defaultdict(int)  # None counts calls of excluded ops
 
     def spill(self) -> None:

@@ -16,6 +16,7 @@ from amdtune._private import aten
 from amdtune.intercept.frame import CURRENT, Frame, first_open
 from amdtune.intercept.lookup import route_call
 from amdtune.ops import SPELLINGS, Spelling
+from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
 
 _NO_KWARGS: dict[str, Any] = {}
 _current_frame = CURRENT.get
@@ -27,8 +28,12 @@ _multi_head_attention = _private.ignoring_overrides(_MULTI_HEAD_ATTENTION)
 
 
 class FunctionMode(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.calls = 0
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_dynamo_compiling():
+            self.calls += 1
             spelling = _spelling_of(func)
             if spelling is not None:
                 frame = _current_frame()
@@ -44,6 +49,7 @@ class FunctionMode(TorchFunctionMode):
 
 # Inference mode hands a dispatch mode these whole, and other grad modes in pieces. Taking them apart gives one key.
 _COMPOSITES = {id(op.default) for op in (aten.linear, aten.matmul, aten.linalg_matmul, aten.einsum, aten.tensordot)}
+_CONV_BACKWARD = aten.convolution_backward.default
 _BY_ID = {id(func): spelling for func, spelling in SPELLINGS.items()}  # an operator's own hash is slow Python
 _EXPOSED = {
     spelling: dataclasses.replace(spelling, stock_only="the caller may use this operator's other results")
@@ -55,6 +61,7 @@ _EXPOSED = {
 class DispatchMode(_private.QuietDispatchMode):
     def __init__(self) -> None:
         super().__init__()
+        self.calls = 0
         self._thread = threading.get_ident()
         # Autograd's threads get this mode but not the context variable. They follow the thread that called backward.
         self.frame: Frame | None = None
@@ -66,6 +73,7 @@ class DispatchMode(_private.QuietDispatchMode):
         return first_open(frame or self.frame)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
         kwargs = kwargs or _NO_KWARGS
         frame = self.current_frame()
         if frame is None or frame.kind != "dispatch" or types:
@@ -75,22 +83,36 @@ class DispatchMode(_private.QuietDispatchMode):
                 return _private.decompose(func, *args, **kwargs)
         spelling = _BY_ID.get(id(func))
         if spelling is None:
-            return func(*args, **kwargs)
+            return _conv_backward(frame, *args) if func is _CONV_BACKWARD else func(*args, **kwargs)
         if spelling.inside is None:
             return route_call(frame, spelling, func, args, kwargs)
-        if not _drops_other_results(sys._getframe(1), spelling, func):
+        if not _drops_other_results(sys._getframe().f_back, spelling, func):
             spelling = _EXPOSED[spelling]
         out = route_call(frame, spelling, func, args, kwargs)
         return out if isinstance(out, tuple) else _with_blanks(out, func)
 
 
-def _drops_other_results(caller: FrameType, spelling: Spelling, func: Any) -> bool:
+def _conv_backward(frame: Frame, *args: Any) -> Any:
+    """Each gradient is an op of its own, with its own winner."""
+    grad, x, weight, _, stride, padding, dilation, transposed, _, groups, wanted = args
+    halves, allowed = (INPUT_GRADIENT, WEIGHT_GRADIENT), frame.routes.rules.ops
+    if transposed or not x.numel() or not (allowed is None or any(op.name in allowed for op in halves)):
+        return _CONV_BACKWARD(*args)
+    op_args = grad, x, weight, stride, padding, dilation, groups
+    gradients = [
+        route_call(frame, SPELLINGS[op.stock], op.stock, op_args, _NO_KWARGS) if needed else None
+        for op, needed in zip(halves, wanted, strict=False)
+    ]
+    return *gradients, grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None
+
+
+def _drops_other_results(caller: FrameType | None, spelling: Spelling, func: Any) -> bool:
     """Whether the Python code that got here calls the public function, and not this operator itself.
 
     A candidate has no mean or log-sum-exp to return. The public function drops them, but ring attention,
     which calls the operator, needs them.
     """
-    names = caller.f_code.co_names
+    names = caller.f_code.co_names if caller else ()
     return spelling.inside in names and func.overloadpacket.__name__ not in names
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -19,18 +20,20 @@ from amdtune.cache.recorder import recorder_for
 from amdtune.intercept import switch
 from amdtune.intercept.frame import CURRENT, MAX_DISTINCT_CALLS, Decision, Frame, UntunedError
 from amdtune.intercept.routes import Route
-from amdtune.ops import OPS, Args, Bound, Spelling, TensorSpec, autocast, describe, obstacle_to
+from amdtune.ops import Args, Bound, Spelling, autocast, describe, obstacle_to, stock_of
 from amdtune.ops.base import switches_of
 from amdtune.ops.spec import ALIGNMENT
 from amdtune.tuning import Budget, Job
 from amdtune.tuning.choose import is_accurate, winners
-from amdtune.tuning.conform import conformed, require_like
+from amdtune.tuning.conform import require_like
+from amdtune.tuning.described import contiguous_time
 from amdtune.tuning.race import is_out_of_memory
 
 logger = logging.getLogger("amdtune")
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _UNSET: Any = object()
+_MET_IN_CAPTURE = "it was first met during graph capture: run it once before capturing"
 
 
 def misalignment(tensors: Sequence[Tensor]) -> Any:
@@ -52,7 +55,7 @@ def resolve(
     tensors = [value for value in values if isinstance(value, Tensor)]
     with _private.without_function_modes():
         route = _blank_route(values, tensors)
-        bound = route and _recognise(spelling, args, kwargs)
+        bound = _recognise(spelling, args, kwargs) if route else None
     if route is None:
         return func(*args, **kwargs)
     allowed = frame.routes.rules.ops
@@ -60,7 +63,10 @@ def resolve(
         frame.routes.add(fingerprint, route, stale)
         return func(*args, **kwargs)
     sight = _Sight(frame, route, spelling, bound, tensors, partial(func, *args, **kwargs))
+    began = time.perf_counter()
     result = sight.run()
+    frame.resolving += time.perf_counter() - began
+    frame.sights += 1
     if sight.is_final and not switch.is_off():
         frame.routes.add(fingerprint, route, stale)
     frame.counts[route.decision] += 1
@@ -108,6 +114,9 @@ class _Sight:
         self.frame, self.route, self.spelling, self.bound, self.tensors = frame, route, spelling, bound, tensors
         self.rules, self.device = frame.routes.rules, tensors[0].device
         self.dtype = autocast.autocast_dtype(bound.op, self.device.type)
+        self.needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        needs_more = spelling.inside is not None and (self.needs_gradient or spelling.stock_only is not None)
+        self.wants_statistics = needs_more and bound.op.statistics is not None
         self.is_final = True  # whether the route may serve later calls
         self._stock, self._result = stock, _UNSET
 
@@ -120,7 +129,7 @@ class _Sight:
         op, route = self.bound.op, self.route
         with _private.unobserved():
             args = autocast.cast(self.bound.args, self.dtype)
-            call = describe(op, args)
+            call = describe(op, args, self.rules.keep_strides, self.wants_statistics)
             readers = [each.read for each in switches_of(op, args[0]) if not each.guarded]
         if self.dtype is not None:
             readers.append(partial(torch.get_autocast_dtype, self.device.type))
@@ -144,7 +153,7 @@ class _Sight:
         if _private.in_forward_ad():
             self.is_final = False
             return "forward-mode gradients are on"
-        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)):
+        if not self.needs_gradient or self.wants_statistics:
             return None
         if self.frame.kind == "function":
             return 'it needs a gradient: use torch.inference_mode(), or intercept="dispatch" for training'
@@ -171,9 +180,9 @@ class _Sight:
             if on_miss == "record":
                 decision.to_record = job.line()
                 recorder_for(job.table).note(decision.to_record)
-        if self._is_capturing() and (on_miss == "tune" or not job.is_miss):
-            self.is_final = False
-            decision.note = "it was first met during graph capture: run it once before capturing"
+        if self._is_capturing() and on_miss == "tune":  # what the table lacks can be tuned at a later sight
+            self.is_final, decision.awaits_tuning = False, job.is_miss
+            decision.note = _MET_IN_CAPTURE if job.is_miss else None
 
     def _tune(self, job: Job, decision: Decision) -> None:
         budget = self.frame.budget
@@ -200,8 +209,11 @@ class _Sight:
         if held_back := self._why_stock_must_run():
             decision.note = decision.note or held_back
         for trial in [] if held_back else winners(trials.values(), job.limits, tolerances):
-            shape = OPS[job.call.op].result_shape(*job.call.args)
-            result = self._try(job, trial, entry.result.resized(shape))
+            if self._is_capturing() and (job.call, trial.identity) not in self.frame.routes.rehearsed:
+                # A first run may compile or allocate, which capture forbids.
+                self.is_final, decision.awaits_tuning, decision.note = False, True, _MET_IN_CAPTURE
+                break
+            result = self._try(job, trial)
             if result is not _UNSET:
                 decision.winner = trial
                 break
@@ -210,36 +222,41 @@ class _Sight:
                 trials[trial.identity] = replace(trial, reason=f"its error of {trial.error:.2g} is out of tolerance")
         trials.update({trial.identity: trial for trial in job.absent.values()})
         decision.trials = tuple(trials.values())
+        if job.call.channels_last and not held_back:
+            if result is _UNSET:
+                result = self._adopt(stock_of(job.call), job.args)
+            if self.rules.weighs_layouts:
+                budget = self.frame.budget if self.rules.on_miss == "tune" else None
+                decision.contiguous_time = contiguous_time(job, budget)
         return self.stock_result() if result is _UNSET else result
 
     def _why_stock_must_run(self) -> str | None:
-        if self._is_capturing():
-            return "a winner's first run may compile or allocate, which graph capture forbids"
         if _private.dispatch_modes():
             return "another dispatch mode is watching, and would not see a winner's work"
-        return self.spelling.stock_only
+        return None if self.wants_statistics else self.spelling.stock_only
 
-    def _try(self, job: Job, trial: Trial, expected: TensorSpec) -> Any:
+    def _try(self, job: Job, trial: Trial) -> Any:
         """Run a stored winner on this exact call. If that works, it is the route."""
-        with _private.unobserved():
-            candidate = next((c for c in job.accepting(trial.backend) if c.identity == trial.identity), None)
-        if candidate is None:
-            return _UNSET
         try:
-            kernel = conformed(candidate.build(expected, *job.args), expected, trial.reuses_result)
-            if self.dtype is not None or torch.is_autocast_enabled(self.device.type):
-                kernel = partial(_run_without_autocast, kernel)
-            if self.device.type == "cuda" and torch.cuda.device_count() > 1:
-                kernel = partial(_run_on_device, self.device.index, kernel)
-            result = kernel(*job.args)
-            require_like(result, expected, self.device)
+            if (kernel := job.kernel_of(trial)) is None:
+                return _UNSET
+            result = self._adopt(kernel, job.args)
+            require_like(result[0] if self.wants_statistics else result, job.expected, self.device)
         except (Exception, SystemExit) as error:
             job.absent[trial.backend, trial.name] = Trial(*trial.identity, reason=explain(error))
-            self.is_final = self.is_final and not is_out_of_memory(error)
+            self.route.run, self.is_final = None, self.is_final and not is_out_of_memory(error)
             return _UNSET
-        self.route.run = self._caller(kernel, job.args)
-        self.route.switches = [*self.route.switches, (_private.in_forward_ad, False)]
         return result
+
+    def _adopt(self, kernel: Kernel, args: Args) -> Tensor:
+        """Make the kernel the route, and run it."""
+        if torch.is_autocast_enabled(self.device.type):
+            kernel = partial(_run_without_autocast, kernel)
+        if self.device.type == "cuda" and torch.cuda.device_count() > 1:
+            kernel = partial(_run_on_device, self.device.index, kernel)
+        self.route.run = self._caller(kernel, args)
+        self.route.switches = [*self.route.switches, (_private.in_forward_ad, False)]
+        return kernel(*args)
 
     def _caller(self, kernel: Kernel, op_args: Args) -> Callable[[list[Tensor], Any, Any], Any]:
         """How later calls reach the kernel. It keeps no tensor."""

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from amdtune.backends import registry
 from amdtune.cache import table_at
+from amdtune.cache.records import Identity
 from amdtune.intercept.frame import Decision, Frame, Rules
+from amdtune.ops import Call
 
 MAX_ROUTES = 8192
 
@@ -35,6 +37,7 @@ class Routes:
         self.rules = rules
         self.table = table_at(rules.persist)
         self.by_fingerprint: dict[Hashable, tuple[Route, ...]] = {}
+        self.rehearsed: set[tuple[Call, Identity]] = set()  # winners that may be launched first during capture
         self._by_key: dict[str | None, set[Hashable]] = {}
         self._size = 0
         self._lock = threading.RLock()

@@ -28,7 +28,7 @@ class _Hold(NamedTuple):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.holds: list[_Hold] = []
-        self.modes = _Modes(FunctionMode(), DispatchMode())
+        self.function, self.dispatch = FunctionMode(), DispatchMode()
 
 
 _thread = _Thread()
@@ -55,9 +55,14 @@ def rearrange() -> None:
         _arrange(_wanted())
 
 
+def own_modes() -> tuple[FunctionMode, DispatchMode]:
+    """This thread's, whether or not they are on its stacks."""
+    return _thread.function, _thread.dispatch
+
+
 def inherited_frame() -> Frame | None:
     """On one of autograd's threads, the frame in which `backward` was called."""
-    mode = _find(_private.dispatch_modes(), DispatchMode)
+    mode = _private.count_dispatch_modes() and _find(_private.dispatch_modes(), DispatchMode)
     return mode.current_frame() if mode else None
 
 
@@ -69,7 +74,7 @@ def _wanted() -> _Modes:
             break
     if kinds and switch.is_off():
         kinds.clear()
-    function, dispatch = _thread.modes
+    function, dispatch = own_modes()
     return _Modes(function if "function" in kinds else None, dispatch if "dispatch" in kinds else None)
 
 
@@ -85,7 +90,7 @@ def _arrange(modes: _Modes) -> None:
     stack = _private.dispatch_modes()
     if _find(stack, DispatchMode) is not modes.dispatch:
         _private.set_dispatch_modes(_with(stack, DispatchMode, modes.dispatch))
-    _thread.modes.dispatch.frame = CURRENT.get()  # type: ignore[union-attr]
+    _thread.dispatch.frame = CURRENT.get()
 
 
 def _with(stack: list[Any], kind: type, ours: Any) -> list[Any]:

@@ -53,7 +53,8 @@ class Chip:
 def chip_of(device: torch.device) -> Chip:
     gpu = torch.cuda.get_device_properties(device)
     if not torch.version.hip:
-        return Chip(device, f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+        shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return Chip(device, f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count, shared_bytes)
     arch = gpu.gcnArchName.partition(":")[0]
     return amd_chip(device, arch, gpu.multi_processor_count)
 

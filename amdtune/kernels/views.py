@@ -53,7 +53,7 @@ def broadcast_strides(spec: TensorSpec | None, ndim: int) -> list[int]:
 
 
 class Rows(NamedTuple):
-    count: int
+    height: int
     width: int
     pitch: int
 

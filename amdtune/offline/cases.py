@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from amdtune.kernels.views import channels_last
-from amdtune.ops import Args, TensorSpec
+from amdtune.ops import OPS, Args, TensorSpec
 from amdtune.ops.spec import DTYPES
 
 
@@ -28,7 +28,7 @@ def spec(dtype: str, *shape: int, order: Sequence[int] | None = None, gap: int =
 
 
 def cases(dtype: str) -> list[Case]:
-    families = _products, _convolutions, _attentions, _norms, _pointwise
+    families = _products, _convolutions, _gradients, _attentions, _norms, _pointwise
     return [Case(op, name, tuple(specs)) for family in families for op, name, *specs in family(dtype)]
 
 
@@ -74,7 +74,22 @@ def _convolutions(t: str) -> Iterator[tuple[Any, ...]]:
     yield conv("strided", spec(t, 2, 16, 101), spec(t, 20, 16, 5), stride=(2,), padding=(2,))
     yield conv("long_depthwise", spec(t, 2, 6, 200), spec(t, 6, 1, 65), padding=(64,), bias=False)
     yield conv("causal", video, spec(t, 16, 16, 3, 3, 3), padding=(0, 1, 1))
-    yield conv("odd_last", channels_last(video), spec(t, 10, 8, 2, 3, 1), stride=(2, 1, 2), padding=(1, 1, 0), dilation=(2, 1, 1))  # fmt: skip
+    yield conv(
+        "odd_last",
+        channels_last(video),
+        spec(t, 10, 8, 2, 3, 1),
+        stride=(2, 1, 2),
+        padding=(1, 1, 0),
+        dilation=(2, 1, 1),
+    )
+
+
+def _gradients(t: str) -> Iterator[tuple[Any, ...]]:
+    for op, name, *specs in _convolutions(t):
+        if name in ("same", "odd", "grouped_view", "strided", "causal"):
+            grad = spec(t, *OPS[op].result_shape(*specs))
+            yield "conv_backward_input", name, grad, *specs[:2], *specs[3:]
+            yield "conv_backward_weight", name, grad, *specs[:2], *specs[3:]
 
 
 def _attentions(t: str) -> Iterator[tuple[Any, ...]]:

@@ -1,6 +1,6 @@
 """The tunable ops, one file a family. Importing a family adds it to `OPS` and `SPELLINGS`."""
 
-from amdtune.ops import activation, attention, conv, gemm, norm, resample, scaled_mm
+from amdtune.ops import activation, attention, conv, conv_backward, gemm, norm, resample, scaled_mm
 from amdtune.ops.base import (
     OPS,
     SPELLINGS,
@@ -13,6 +13,7 @@ from amdtune.ops.base import (
     describe,
     key_of,
     obstacle_to,
+    stock_of,
 )
 from amdtune.ops.spec import Call, TensorSpec
 
@@ -29,6 +30,7 @@ __all__ = [
     "activation",
     "attention",
     "conv",
+    "conv_backward",
     "default_tolerance",
     "describe",
     "gemm",
@@ -37,4 +39,5 @@ __all__ = [
     "obstacle_to",
     "resample",
     "scaled_mm",
+    "stock_of",
 ]

@@ -43,6 +43,8 @@ class Op:
     stock: Callable[..., Tensor]
     autocast: Literal["lower", "float32", "varies"] | None = None
     fp32_rtol = _RTOL["float32"]
+    # Of a call's arguments, what aten's operator returns beside the result. None if no candidate may serve training.
+    statistics: Callable[..., tuple[Tensor, ...]] | None = None
 
     def __init__(self, name: str, stock: Callable[..., Tensor]) -> None:
         self.name, self.stock = name, stock
@@ -75,9 +77,20 @@ class Op:
     def switches(self, device_type: str, dtype: torch.dtype) -> list[Switch]:
         return []
 
+    def flows_channels_last(self, *args: Any) -> bool:
+        """Whether `keep_strides=False` wants this call's result in channels-last."""
+        return False
+
     def work(self, *specs: Any) -> int:
         """Multiply-adds, or elements where there are none: a rough cost before anything is timed."""
         return math.prod(self.result_shape(*specs))
+
+
+class ImageOp(Op):
+    """An op on [batch, channels, *spatial] that leaves a channels-last tensor so, where the policy lets it."""
+
+    def flows_channels_last(self, *args: Any) -> bool:
+        return args[0].ndim in (4, 5) and args[0].shape[1] > 1 and args[0].stride(1) == 1
 
 
 OPS: dict[str, Op] = {}
@@ -119,10 +132,22 @@ def switches_of(op: Op, first: Tensor) -> list[Switch]:
     return [DETERMINISTIC, *op.switches(first.device.type, first.dtype)]
 
 
-def describe(op: Op, args: Args) -> Call:
+def describe(op: Op, args: Args, keep_strides: bool = True, statistics: bool = False) -> Call:
     values = [(switch, switch.value()) for switch in switches_of(op, args[0])]
     changed = tuple((switch.name, value) for switch, value in values if value != switch.default)
-    return Call(op.name, args[0].device.type, tuple(map(describe_arg, args)), changed)
+    flows = not keep_strides and op.flows_channels_last(*args)
+    return Call(
+        op.name, args[0].device.type, tuple(map(describe_arg, args)), changed, flows and not statistics, statistics
+    )
+
+
+def stock_of(call: Call) -> Callable[..., Tensor]:
+    """What a candidate must beat: PyTorch's own way to the result that this call wants."""
+    stock = OPS[call.op].stock
+    if not call.channels_last:
+        return stock
+    layout = torch.channels_last if call.tensors[0].ndim == 4 else torch.channels_last_3d
+    return lambda *args: stock(*args).contiguous(memory_format=layout)
 
 
 def obstacle_to(call: Call) -> str | None:
@@ -137,7 +162,8 @@ def key_of(call: Call) -> str:
     """All that changes the answer or the race, on one machine."""
     op = OPS[call.op]
     args = op.fold(*op.resize(tokens.bucket, *call.args))
-    return " ".join([f"{call.op}({', '.join(map(str, args))})", *(f"{name}={on}" for name, on in call.switches)])
+    words = [f"{call.op}({', '.join(map(str, args))})", *(f"{name}={on}" for name, on in call.switches)]
+    return " ".join(words + ["-> channels_last"] * call.channels_last + ["-> statistics"] * call.statistics)
 
 
 def default_tolerance(call: Call, result: TensorSpec) -> Tolerance:

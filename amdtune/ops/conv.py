@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,16 @@ def output_size(
 
 def zero_pad(x: Tensor, padding: Sequence[int]) -> Tensor:
     return F.pad(x, [side for pad in reversed(padding) for side in (pad, pad)]) if any(padding) else x
+
+
+def windows(
+    padded: Tensor, kernel: Sequence[int], size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    """Each filter tap, with a view of the input pixels that it meets: one for each output pixel."""
+    for tap in itertools.product(*map(range, kernel)):
+        dims = zip(tap, dilation, size, stride, strict=True)
+        spatial = (slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, n, step in dims)
+        yield tap, padded[(slice(None), slice(None), *spatial)]
 
 
 def hangs_in_channels_last(x: Tensor, groups: int) -> bool:
@@ -51,9 +61,7 @@ class Conv(Op):
         size = output_size(x.shape[2:], weight.shape[2:], stride, padding, dilation)
         x = zero_pad(x, padding)
         out = x.new_zeros((x.shape[0], groups, weight.shape[0] // groups, math.prod(size)), dtype=wide)
-        for tap in itertools.product(*map(range, weight.shape[2:])):
-            dims = zip(tap, dilation, size, stride, strict=True)
-            window = x[(..., *(slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, n, step in dims))]
+        for tap, window in windows(x, weight.shape[2:], size, stride, dilation):
             window = window.to(wide, memory_format=torch.contiguous_format).reshape(*out.shape[:2], -1, out.shape[3])
             out += weight[(..., *tap)].to(wide).unflatten(0, (groups, -1)) @ window
         out = out.flatten(1, 2)
@@ -70,6 +78,11 @@ class Conv(Op):
 
     def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
         return conv_switches(device_type, dtype)
+
+    def flows_channels_last(self, *args: Any) -> bool:
+        """A convolution starts the flow. On a CPU, a 16-bit result could reach one that hangs on it."""
+        x, weight = args[:2]
+        return x.ndim == weight.ndim > 3 and weight.shape[0] > 1 and not (x.is_cpu and x.element_size() == 2)
 
     def work(self, *specs: Any) -> int:
         return math.prod([*self.result_shape(*specs), *specs[1].shape[1:]])  # type: ignore[no-any-return]

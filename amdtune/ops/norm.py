@@ -6,6 +6,7 @@ rms_norm(input, normalized_shape, weight, eps)
 batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps), in inference only
 """
 
+import functools
 import math
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from amdtune import _private
 from amdtune._private import aten
 from amdtune.ops import tokens
-from amdtune.ops.base import Args, Bound, Op, as_float, as_int, as_ints, spells
+from amdtune.ops.base import Args, Bound, ImageOp, Op, as_float, as_int, as_ints, spells
 
 
 def rms_eps(dtype: torch.dtype, eps: float | None) -> float:
@@ -24,8 +25,24 @@ def rms_eps(dtype: torch.dtype, eps: float | None) -> float:
     return torch.finfo(torch.promote_types(dtype, torch.float32)).eps if eps is None else eps
 
 
-class GroupNorm(Op):
+def _group_statistics(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    grouped = x.reshape(len(x), groups, -1).to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = torch.var_mean(grouped, -1, correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+@functools.cache
+def statistics_dtype(dtype: torch.dtype, parameters: torch.dtype, device: torch.device) -> torch.dtype:
+    """In which stock keeps a group's mean, and so in which backward reads it."""
+    x, weight = torch.ones(1, 1, 2, dtype=dtype, device=device), torch.ones(1, dtype=parameters, device=device)
+    return torch.native_group_norm(x, weight, weight, 1, 1, 2, 1, 1e-5)[1].dtype
+
+
+class GroupNorm(ImageOp):
     autocast = "float32"
+    statistics = staticmethod(_group_statistics)
 
     def condition(self, *args: Any) -> None:
         x, groups, _, _, eps = args
@@ -59,7 +76,7 @@ class RmsNorm(RowNorm):
         return super().reference(*args[:3], rms_eps(args[0].dtype, args[3]))
 
 
-class BatchNorm(Op):
+class BatchNorm(ImageOp):
     def condition(self, *args: Any) -> None:
         args[2].abs_().add_(0.5)
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune._private import aten
-from amdtune.ops.base import Bound, Op, as_float, as_ints, spells
+from amdtune.ops.base import Bound, ImageOp, as_float, as_ints, spells
 
 _EXACT_FACTORS = (1, 2, 4, 8)  # for these, every rounding rule of "nearest" picks the same pixel
 
 
-class Pad(Op):
+class Pad(ImageOp):
     autocast = "varies"
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
@@ -26,7 +26,7 @@ class Pad(Op):
         return tuple(n + (added[-dim - 1] if -dim <= len(added) else 0) for dim, n in enumerate(x.shape, -x.ndim))
 
 
-class Interpolate(Op):
+class Interpolate(ImageOp):
     autocast = "varies"
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:

@@ -112,6 +112,8 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     device: str  # the type, such as "cuda"
     args: tuple[Arg, ...]
     switches: tuple[tuple[str, bool | str], ...] = ()  # those that are not at their defaults
+    channels_last: bool = False  # the result is wanted in channels-last, whatever stock's layout
+    statistics: bool = False  # what backward needs is wanted too
 
     @property
     def tensors(self) -> list[TensorSpec]:

@@ -4,14 +4,14 @@ import copyreg
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from amdtune.scope import steps
-from amdtune.scope.entry import Account, Entry
+from amdtune.scope.whole_call import CallableAccount
 
 Target = TypeVar("Target")
 
@@ -19,7 +19,8 @@ _ACCOUNT = "_amdtune_account"
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # `functools.wraps` copies attributes, so none can mark ours
 
 
-def decorate(target: Target, account: Account) -> Target:
+def decorate(target: Target, account: CallableAccount) -> Target:
+    account.list_in_process_report()
     if isinstance(target, nn.Module):
         _decorate_module(target, account)
     elif isinstance(target, type) and issubclass(target, nn.Module):
@@ -36,32 +37,28 @@ def decorate(target: Target, account: Account) -> Target:
     return target
 
 
-def account_of(decorated: Any) -> Account:
+def account_of(decorated: Any) -> CallableAccount:
     module = (
         decorated.__self__
         if getattr(decorated, "__name__", None) == "forward" and inspect.ismethod(decorated)
         else None
     )
     for holder in (decorated, module, getattr(decorated, "forward", None)):
-        if isinstance(account := getattr(holder, _ACCOUNT, None), Account):
+        if isinstance(account := getattr(holder, _ACCOUNT, None), CallableAccount):
             return account
     name = getattr(decorated, "__qualname__", type(decorated).__qualname__)
     raise ValueError(f"{name} is not decorated with amdtune.tuned. For a `with` block, use its scope's report().")
 
 
-def call_in_scope(account: Account, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_in_scope(account: CallableAccount, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return function(*args, **kwargs)
-    entry = Entry(account, alone=True)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        entry.close()
+    return account.call(function, args, kwargs)
 
 
-def _wrap(function: Any, account: Account) -> Any:
-    if inspect.isfunction(function) and function in _wrappers:  # decorating again replaces the policy
-        function = function.__wrapped__
+def _wrap(function: Any, account: CallableAccount) -> Any:
+    if isinstance(function, Hashable) and function in _wrappers:  # decorating again replaces the policy
+        function = cast(Any, function).__wrapped__
     wrapper: Any
     if inspect.isasyncgenfunction(function):
         wrapper = steps.async_generator_function(account, function)
@@ -78,7 +75,7 @@ def _wrap(function: Any, account: Account) -> Any:
     else:
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return call_in_scope(account, function, *args, **kwargs)
+            return function(*args, **kwargs) if is_dynamo_compiling() else account.call(function, args, kwargs)
 
     functools.update_wrapper(wrapper, function)
     setattr(wrapper, _ACCOUNT, account)
@@ -86,10 +83,10 @@ def _wrap(function: Any, account: Account) -> Any:
     return wrapper
 
 
-def _decorate_module(module: nn.Module, account: Account) -> None:
+def _decorate_module(module: nn.Module, account: CallableAccount) -> None:
     """The scope goes in a subclass, whose `forward` gets each copy or replica as `self`."""
     if not hasattr(type(module), "_amdtune_base"):
-        module.__class__ = _tuned_class(type(module))
+        module.__class__ = _tuned_class(cast(Any, type(module)))
     vars(module)[_ACCOUNT] = account
     if own := vars(module).get("forward"):  # hooks such as accelerate's put one on the instance
         own = own.args[1] if isinstance(own, functools.partial) and own.func is call_in_scope else own
@@ -97,13 +94,13 @@ def _decorate_module(module: nn.Module, account: Account) -> None:
 
 
 @functools.cache
-def _tuned_class(base: type[nn.Module]) -> type[nn.Module]:
+def _tuned_class(base: Any) -> type[nn.Module]:
     @functools.wraps(base.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         account = self.__dict__.get(_ACCOUNT)  # `type(module)(...)` makes a module that has none
         if account is None or is_dynamo_compiling():
             return base.forward(self, *args, **kwargs)
-        return call_in_scope(account, base.forward, self, *args, **kwargs)
+        return account.call(base.forward, (self, *args), kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         """Pickle cannot find this class by its name, which is the base's."""
@@ -115,6 +112,6 @@ def _tuned_class(base: type[nn.Module]) -> type[nn.Module]:
     return type(base)(base.__name__, (base,), members)  # type: ignore[misc, no-any-return]
 
 
-def new_tuned_module(base: type[nn.Module]) -> nn.Module:
+def new_tuned_module(base: Any) -> Any:
     """Pickles name this function: it must stay where it is."""
     return base.__new__(_tuned_class(base))

@@ -26,6 +26,8 @@ class Settings(TypedDict, total=False):
     on_miss: OnMiss | None
     budget: float | None
     intercept: Kind | None
+    keep_strides: bool | None
+    graph: bool | None
     enabled: bool | None
 
 
@@ -39,6 +41,8 @@ class Policy(NamedTuple):
     on_miss: OnMiss | None = None
     budget: float | None = None
     intercept: Kind | None = None
+    keep_strides: bool | None = None
+    graph: bool | None = None
     enabled: bool | None = None
 
     @classmethod
@@ -66,10 +70,10 @@ class Policy(NamedTuple):
             return None
         return self.intercept or "function"
 
-    @property
-    def rules(self) -> Rules:
+    def rules(self, channels_last: bool = False, replayed: bool = False, weighs_layouts: bool = False) -> Rules:
         path = default_path() if self.persist is None else self.persist or None
-        return Rules(path, Limits(self.backends, self.tolerance or ()), self.ops, self.on_miss or "tune")
+        limits = Limits(self.backends, self.tolerance or (), replayed)
+        return Rules(path, limits, self.ops, self.on_miss or "tune", not channels_last, weighs_layouts)
 
 
 def _narrowed(own: frozenset[str] | None, around: frozenset[str] | None) -> frozenset[str] | None:
@@ -154,5 +158,7 @@ _PARSERS: dict[str, Any] = {
     "on_miss": _one_of("on_miss", get_args(OnMiss)),
     "budget": _budget,
     "intercept": _one_of("intercept", get_args(Kind)),
+    "keep_strides": _flag("keep_strides"),
+    "graph": _flag("graph"),
     "enabled": _flag("enabled"),
 }

@@ -1,6 +1,6 @@
 """Reports: what ran where, and why."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
@@ -8,8 +8,10 @@ from tabulate import tabulate
 from amdtune.cache import Trial
 from amdtune.intercept.frame import MAX_DISTINCT_CALLS, Decision
 from amdtune.ops import Call
+from amdtune.scope import costs
 
 _ROWS_SHOWN = 40
+_BUSY_SHARE = 0.4  # of the time in a scope: a GPU that spends less in tuned ops is taken to be waiting
 
 
 @dataclass(frozen=True)
@@ -47,18 +49,64 @@ class Row:
 
 
 @dataclass(frozen=True)
+class WholeCall:
+    """How a decorated callable runs for one signature."""
+
+    callable: str
+    signature: str
+    form: str | None  # "stock", "intercept" or "graph", perhaps with "+channels_last"; None while they are racing
+    times: Mapping[str, float]  # seconds for a whole call, by form
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        verdict = {None: "still racing", "stock": "stepped aside and runs stock"}.get(self.form, f"runs as {self.form}")
+        times = ", ".join(f"{form} {seconds * 1e3:.3g} ms" for form, seconds in self.times.items())
+        signature = self.signature if len(self.signature) < 80 else self.signature[:77] + "..."
+        return printable("; ".join(filter(None, [f"{self.callable}({signature}): {verdict}", times, *self.notes])))
+
+
+@dataclass(frozen=True)
 class Report:
     rows: list[Row]  # by time saved, then by time spent
     unlisted_calls: int = 0  # calls beyond the bound on distinct ones
+    whole_calls: Sequence[WholeCall] = ()
+    time_intercepting: float = 0.0  # seconds of host time, estimated from counts
+    host_bound: bool | None = None  # whether the GPU mostly waits for launches; None if no call ran on one
 
     @property
     def time_saved(self) -> float:
         """Seconds, by the trials' times."""
         return sum(row.time_saved for row in self.rows)
 
+    @property
+    def net_time_saved(self) -> float:
+        """Interception costs nothing while the GPU is the slower side."""
+        return self.time_saved - (0 if self.host_bound is False else self.time_intercepting)
+
     def __str__(self) -> str:
+        return "\n".join([*self._table(), *map(str, self.whole_calls), *self._balance()])
+
+    def _balance(self) -> Iterator[str]:
         if not self.rows:
-            return "amdtune saw no call that it could tune. A scope covers neither new threads nor compiled code."
+            return
+        saved = f"Winners saved {self.time_saved * 1e3:.2f} ms in {sum(row.calls for row in self.rows)} calls"
+        hidden = ", hidden behind the GPU's work" if self.host_bound is False else ""
+        cost = f"; intercepting took about {self.time_intercepting * 1e3:.2f} ms{hidden}"
+        yield saved + (cost if self.time_intercepting else "") + "."
+        if self.net_time_saved < 0 and not self.whole_calls:
+            yield (
+                "That is a net loss, and a `with` scope cannot step aside. Decorate the model or function with "
+                "@amdtune.tuned, which stops intercepting where it does not pay."
+            )
+        if self.host_bound and not any("graph" in (call.form or "") for call in self.whole_calls):
+            yield (
+                "This code is host-bound: the GPU mostly waits for launches, so faster kernels gain little. "
+                "@amdtune.tuned(graph=True) replays all of a call's launches at once."
+            )
+
+    def _table(self) -> list[str]:
+        if not self.rows:
+            return ["amdtune saw no call that it could tune. A scope covers neither new threads nor compiled code."]
         notes = list(dict.fromkeys(row.note for row in self.rows[:_ROWS_SHOWN] if row.note))
         headers = ["op", "shapes", "dtype", "calls", "winner", "time (us)", "speed-up", "saved (ms)"]
         cells = [_cells(row, notes) for row in self.rows[:_ROWS_SHOWN]]
@@ -69,8 +117,7 @@ class Report:
         if self.unlisted_calls:
             lines.append(f"... and {self.unlisted_calls} calls beyond the first {MAX_DISTINCT_CALLS} distinct ones")
         lines += [f"[{number}] {printable(note)}" for number, note in enumerate(notes, 1)]
-        lines.append(f"Winners saved {self.time_saved * 1e3:.2f} ms in {sum(row.calls for row in self.rows)} calls.")
-        return "\n".join(lines)
+        return lines
 
 
 def printable(text: str) -> str:
@@ -109,6 +156,7 @@ class Tally:
     def __init__(self) -> None:
         self._lines: dict[Call, _Line] = {}
         self._unlisted = 0
+        self.stays = costs.Stays()
 
     def add(self, counts: Mapping[Decision | None, int]) -> None:
         for decision, calls in counts.items():
@@ -123,14 +171,19 @@ class Tally:
             elif decision is not line.decision:
                 line.decision = max(decision, line.decision, key=lambda each: (each.winner is not None, each.serial))
             line.calls += calls
-            if (winner := decision.winner) and winner.time and winner.stock_time:
-                line.time_saved += calls * (winner.stock_time - winner.time)
+            line.time_saved += costs.time_saved(decision, calls)
 
-    def report(self, still_open: Iterable[Mapping[Decision | None, int]]) -> Report:
-        total = Tally()
-        total._lines = {call: _Line(line.decision, line.calls, line.time_saved) for call, line in self._lines.items()}
-        total._unlisted = self._unlisted
-        for counts in still_open:
-            total.add(counts)
-        rows = (Row.of(line.decision, line.calls, line.time_saved) for line in total._lines.values())
-        return Report(sorted_rows(rows), total._unlisted)
+    def copy(self) -> "Tally":
+        copy = Tally()
+        copy._lines = {call: _Line(line.decision, line.calls, line.time_saved) for call, line in self._lines.items()}
+        copy._unlisted, copy.stays = self._unlisted, self.stays
+        return copy
+
+    def report(self, whole_calls: Sequence[WholeCall]) -> Report:
+        lines = self._lines.values()
+        rows = sorted_rows(Row.of(line.decision, line.calls, line.time_saved) for line in lines)
+        on_gpu = [line for line in lines if line.decision.call.device != "cpu" and line.decision.winner]
+        busy = sum(costs.kernel_time(line.decision, line.calls) for line in on_gpu)
+        host_bound = busy < _BUSY_SHARE * self.stays.seconds if on_gpu else None
+        intercepting = self.stays.time_intercepting(sum(row.calls for row in rows) + self._unlisted)
+        return Report(rows, self._unlisted, whole_calls, intercepting, host_bound)

@@ -10,10 +10,11 @@ from typing_extensions import Unpack
 
 from amdtune.intercept import routes, stack, switch
 from amdtune.scope import decorate
-from amdtune.scope.entry import Account, Entry, innermost_entry_of, report_of
+from amdtune.scope.entry import Entry, innermost_entry_of, report_of
 from amdtune.scope.policy import Policy, Settings
 from amdtune.scope.report import Report
 from amdtune.scope.steps import in_event_loop
+from amdtune.scope.whole_call import CallableAccount
 
 Target = TypeVar("Target")
 
@@ -24,11 +25,16 @@ class Scope:
     """A policy, with its budget and its report. It is a context manager, re-entrant and reusable, and a decorator."""
 
     def __init__(self, policy: Policy) -> None:
-        self._account = Account(policy)
+        self._account = CallableAccount(policy)
 
     def __enter__(self) -> "Scope":
         if not is_dynamo_compiling():
-            Entry(self._account, alone=not _may_suspend(sys._getframe(1)))
+            if self._account.policy.graph:
+                raise ValueError(
+                    "graph=True needs a whole call to replay: use it on a decorator, not in a `with` block"
+                )
+            caller = sys._getframe(1)
+            Entry(self._account, alone=not _may_suspend(caller), place=(caller.f_code, caller.f_lasti))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -88,6 +94,8 @@ def tuned(target: Any = None, /, **settings: Unpack[Settings]) -> Any:
         on_miss: "tune", "stock", "record" or "error", for a call that has no result yet.
         budget: seconds that this scope may spend tuning.
         intercept: "function", or "dispatch" to reach backward passes and ops inside other ops.
+        keep_strides: False lets images stay in channels-last from op to op.
+        graph: True lets a decorator replay the whole call as a HIP or CUDA graph.
         enabled: False makes this scope, and the scopes around it, do nothing here.
     """
     scope = _CompiledScope() if is_dynamo_compiling() else Scope(Policy.parse(settings))

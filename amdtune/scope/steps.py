@@ -32,7 +32,7 @@ class Steps:
     def step(self) -> Iterator[None]:
         outside = CURRENT.get()
         if not self._entries:
-            self._entries = [Entry(self._account, alone=not self._is_async)]
+            self._entries = [Entry(self._account, alone=not self._is_async, place=id(self._account))]
         elif not self._lent:
             for entry in self._entries:
                 stack.hold(entry, entry.alone)

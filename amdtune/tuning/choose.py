@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from amdtune.cache import STOCK, Trial
 from amdtune.ops import Call, TensorSpec, Tolerance, default_tolerance
 
@@ -16,6 +18,7 @@ class Limits(NamedTuple):
 
     backends: frozenset[str] | None = None
     tolerances: tuple[Tolerance, ...] = ()  # each must admit a candidate; with none, the op's default must
+    replayed: bool = False  # the calls go into a graph, so only device time counts
 
     def allows(self, backend: str) -> bool:
         return backend == STOCK or self.backends is None or backend in self.backends
@@ -32,6 +35,10 @@ def is_accurate(trial: Trial, tolerances: Sequence[Tolerance]) -> bool:
     )
 
 
+def as_replayed(trial: Trial) -> Trial:
+    return replace(trial, time=trial.device_time, stock_time=trial.stock_device_time)
+
+
 def beats_stock(trial: Trial) -> bool:
     return bool(trial.time and trial.stock_time and (trial.time + DISPATCH_SECONDS) * MARGIN <= trial.stock_time)
 
@@ -40,7 +47,7 @@ def winners(trials: Iterable[Trial], limits: Limits, tolerances: Sequence[Tolera
     """The trials that may replace stock, best first."""
     eligible = [
         trial
-        for trial in trials
+        for trial in (map(as_replayed, trials) if limits.replayed else trials)
         if beats_stock(trial) and not trial.reason and limits.allows(trial.backend) and is_accurate(trial, tolerances)
     ]
     tie = max((trial.speedup or 0 for trial in eligible), default=0) / _TIE

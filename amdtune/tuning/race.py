@@ -16,10 +16,10 @@ from msgspec.structs import replace
 from amdtune.backends import Candidate, Kernel, explain
 from amdtune.backends.qualify import qualified
 from amdtune.cache import STOCK, Check, Trial
-from amdtune.ops import OPS, Args, Call, TensorSpec, tokens
+from amdtune.ops import OPS, Args, Call, TensorSpec, stock_of, tokens
 from amdtune.tuning.budget import Budget, OutOfTime
 from amdtune.tuning.choose import Limits, is_accurate
-from amdtune.tuning.conform import WrongResult, conformed
+from amdtune.tuning.conform import WrongResult, completed
 from amdtune.tuning.samples import GROSS_ERROR, Sample, random_args
 from amdtune.tuning.timing import Timer, Timing, synchronize
 from amdtune.tuning.watch import Watch
@@ -66,15 +66,14 @@ class _Heat:
 
     def __init__(self, race: Race, args: Args, timer: Timer) -> None:
         self.race, self.op, self.args, self.timer = race, OPS[race.call.op], args, timer
-        self.device = args[0].device
+        self.device, self.stock = args[0].device, stock_of(race.call)
 
     def run(self, candidates: Sequence[Candidate]) -> None:
         race = self.race
-        race.result = TensorSpec.of(self.op.stock(*self.args))
+        race.result = TensorSpec.of(self.stock(*self.args))
         with _building(candidates, race.result, self.args, race.budget) as build:
             # Stock is timed on random data as its rivals are: a kernel can be faster on zeros.
-            stock_args = (lambda: self.random.args) if candidates else (lambda: self.args)
-            stock = Runner(Trial(STOCK, STOCK), lambda: self.op.stock(*stock_args()))
+            stock = Runner(Trial(STOCK, STOCK), lambda: self.stock(*(self.random.args if candidates else self.args)))
             if candidates:
                 _ = self.random, self.real  # here, where a failure to make them is not a candidate's
             self.measure(stock, 2)
@@ -92,12 +91,14 @@ class _Heat:
     @functools.cached_property
     def random(self) -> Sample:
         """The caller's data may be zeros or NaN, on which wrong kernels look right."""
-        return Sample(self.op, random_args(self.op, self.race.call.args, self.device), synthetic=True)
+        return Sample(
+            self.op, random_args(self.op, self.race.call.args, self.device), synthetic=True, run_stock=self.stock
+        )
 
     @functools.cached_property
     def real(self) -> Sample:
         """Random data lacks the large means and outliers that break some kernels."""
-        return Sample(self.op, self.args, synthetic=False)
+        return Sample(self.op, self.args, synthetic=False, run_stock=self.stock)
 
     @functools.cached_property
     def ragged(self) -> Sample | None:
@@ -105,7 +106,7 @@ class _Heat:
         specs = self.op.resize(tokens.ragged, *self.race.call.args)
         if specs == self.race.call.args:
             return None
-        return Sample(self.op, random_args(self.op, specs, self.device), synthetic=True)
+        return Sample(self.op, random_args(self.op, specs, self.device), synthetic=True, run_stock=self.stock)
 
     def qualifying_time(self, candidate: Candidate, build: Callable[[Candidate], Kernel]) -> float:
         """The device's time for one unchecked run: a library's solutions all cost the host the same."""
@@ -125,11 +126,11 @@ class _Heat:
             race.verdicts.append(trial)
             return []
         # One that is just outside this tolerance is timed all the same: another policy may admit it.
-        run = conformed(kernel, self.random.result, trial.reuses_result)
+        run = completed(race.call, kernel, self.random.result, trial.reuses_result)
         runner = Runner(trial, lambda: run(*self.random.args), candidate)
         race.budget.require_time()
         self.measure(runner, 2)
-        if min(t.cost for t in runner.timings) > _CLEAR_LOSS * min(t.cost for t in stock.timings):
+        if _is_clear_loss(runner, stock):
             race.verdicts.append(_timed(runner, stock))
             return []
         runner.trial = replace(trial, checks=(*trial.checks, *self.check_ragged(candidate)))
@@ -212,14 +213,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "out of memory" in text or "t allocate" in text
 
 
+def _is_clear_loss(runner: Runner, stock: Runner) -> bool:
+    """Both when run eagerly and in a graph, where host time does not count."""
+    ours, theirs = (Timing(*map(min, zip(*each.timings, strict=True))) for each in (runner, stock))
+    return ours.cost > _CLEAR_LOSS * theirs.cost and ours.device > _CLEAR_LOSS * theirs.device
+
+
 def _is_settled(runner: Runner, stock: Runner) -> bool:
     return len(runner.timings) > _MIN_ROUNDS + 1 or runner.median.cost * _CLEAR_WIN < stock.median.cost
 
 
 def _timed(runner: Runner, stock: Runner) -> Trial:
-    host, device = (float(f"{seconds:.4g}") for seconds in runner.median)
-    time, stock_time = (max(float(f"{each.median.cost:.4g}"), 1e-9) for each in (runner, stock))
-    return replace(runner.trial, time=time, host_time=host, device_time=device, stock_time=stock_time)
+    ours, theirs = (Timing(*(max(float(f"{t:.4g}"), 1e-9) for t in each.median)) for each in (runner, stock))
+    times = {"time": ours.cost, "host_time": ours.host, "device_time": ours.device}
+    return replace(runner.trial, **times, stock_time=theirs.cost, stock_device_time=theirs.device)
 
 
 @contextlib.contextmanager

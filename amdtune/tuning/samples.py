@@ -64,10 +64,10 @@ def _without_broadcast(value: Any) -> Any:
 class Sample:
     """One set of inputs, with the reference for them. Candidates get copies, so the originals stay as they are."""
 
-    def __init__(self, op: Op, originals: Args, synthetic: bool) -> None:
+    def __init__(self, op: Op, originals: Args, synthetic: bool, run_stock: Kernel | None = None) -> None:
         self._originals = originals
         self.args = tuple(map(_clone, originals))
-        stock = op.stock(*self.args)
+        stock = (run_stock or op.stock)(*self.args)
         self.result = TensorSpec.of(stock)
         self._reference = op.reference(*self.args)
         self._unjudged = self._not_finite = None

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -27,6 +27,17 @@ Timer: TypeAlias = Callable[[Callable[[], object]], Timing]
 def timer_for(device: torch.device, operand_bytes: int) -> Timer:
     """The timer owns the buffer that flushes the cache: drop it after the race."""
     return _gpu_timer(device) if device.type == "cuda" else _wall_timer(device, operand_bytes)
+
+
+def time_whole_call(run: Callable[[], Any]) -> tuple[Any, float]:
+    """Its result, and the seconds until the GPU had finished it."""
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+    began = time.perf_counter()
+    result = run()
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+    return result, time.perf_counter() - began
 
 
 def synchronize(device: torch.device) -> None:

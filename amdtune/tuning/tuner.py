@@ -13,14 +13,15 @@ import torch
 from tqdm import tqdm
 
 from amdtune import _private
-from amdtune.backends import Candidate, backend_names, explain, offers, registry
+from amdtune.backends import Candidate, Kernel, backend_names, explain, offers, registry
 from amdtune.backends.selftest.gate import Gate
 from amdtune.cache import FORMAT, STOCK, Entry, Line, Table, Trial, machine_of
 from amdtune.cache.attempts import Attempts, collect_epitaphs
-from amdtune.ops import Args, Call, key_of
+from amdtune.ops import OPS, Args, Call, TensorSpec, key_of
 from amdtune.tuning import timing
 from amdtune.tuning.budget import Budget, OutOfTime
 from amdtune.tuning.choose import Limits, is_accurate
+from amdtune.tuning.conform import completed
 from amdtune.tuning.race import Race
 
 logger = logging.getLogger("amdtune")
@@ -75,6 +76,22 @@ class Job:
             else:
                 accepting.append(candidate)
         return accepting
+
+    @property
+    def expected(self) -> TensorSpec:
+        """Stock's result for this exact call, known without running stock. The call must be no miss."""
+        entry = self.entry
+        assert entry is not None
+        assert entry.result is not None
+        return entry.result.resized(OPS[self.call.op].result_shape(*self.call.args))
+
+    def kernel_of(self, trial: Trial) -> Kernel | None:
+        """What a hit runs for a stored trial; None if that candidate is gone, or refuses this exact call."""
+        with _private.unobserved():
+            candidate = next((c for c in self.accepting(trial.backend) if c.identity == trial.identity), None)
+            if candidate is None:
+                return None
+            return completed(self.call, candidate.build(self.expected, *self.args), self.expected, trial.reuses_result)
 
     def tune(self, budget: Budget) -> None:
         """Measure what the table lacks. Whatever goes wrong in there is a reason in `absent`, not an exception."""

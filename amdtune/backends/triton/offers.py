@@ -138,13 +138,15 @@ _CONV_OFFERS = [
         "implicit_gemm",
         lambda *specs: conv.Conv(*specs).refusal(),
         lambda chip, *specs: conv.gemm_schedules(chip, conv.Conv(*specs)),
-        lambda *given: conv.ImplicitGemm(*given[:3], conv.Conv(*given[3:]), _reduced_fp32(given[3], "conv")),
+        lambda chip, schedule, result, *specs: conv.ImplicitGemm(
+            chip, schedule, result, conv.Conv(*specs), _reduced_fp32(specs[0], "conv")
+        ),
     ),
     Offer(
         "depthwise",
         lambda *specs: conv.Conv(*specs).refusal(),
         lambda chip, *specs: conv.depthwise_schedules(chip, conv.Conv(*specs)),
-        lambda *given: conv.Depthwise(*given[:3], conv.Conv(*given[3:])),
+        lambda chip, schedule, result, *specs: conv.Depthwise(chip, schedule, result, conv.Conv(*specs)),
     ),
 ]
 
@@ -163,8 +165,8 @@ _OFFERS: dict[str, list[Offer]] = {
             "flash",
             _attention_refusal,
             lambda chip, *specs: attention.schedules(chip, attention.Problem(*specs)),
-            lambda *given: attention.Attention(
-                *given[:3], attention.Problem(*given[3:]), _reduced_fp32(given[3], "matmul")
+            lambda chip, schedule, result, *specs: attention.Attention(
+                chip, schedule, result, attention.Problem(*specs), _reduced_fp32(specs[0], "matmul")
             ),
         )
     ],

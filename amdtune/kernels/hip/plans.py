@@ -29,7 +29,7 @@ def rows_refusal(x: TensorSpec, row_dims: int = 1, weight: TensorSpec | None = N
     rows = as_rows(x, row_dims)
     if rows is None or not is_vector(weight):
         return "the rows or the weight are not dense and evenly spaced"
-    return "it has too many rows for one grid" if rows.count >= _MOST_BLOCKS else None
+    return "it has too many rows for one grid" if rows.height >= _MOST_BLOCKS else None
 
 
 def _rows_of(x: TensorSpec, row_dims: int = 1) -> Rows:

@@ -79,9 +79,9 @@ class Gated(Plain):
         assert rows is not None
         width = rows.width // 2
         out = TensorSpec.contiguous((*x.shape[:-1], width), x.dtype)
-        splits, share = chip.split(rows.count, width, _GRANULE)
+        splits, share = chip.split(rows.height, width, _GRANULE)
         self._launch = Launch(
-            _gated, chip, schedule, [rows.count, splits], [x, out],
+            _gated, chip, schedule, [rows.height, splits], [x, out],
             width=width, pitch=rows.pitch, share=share, FUNCTION=function, BLOCK=schedule.tile[0],
         )  # fmt: skip
         self._new = allocator(out, chip.device)

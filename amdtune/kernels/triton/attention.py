@@ -28,16 +28,24 @@ _SPACES: dict[Family, dict[int, list[Schedule]]] = {
     },
     "rdna": {
         64: [Schedule((128, 32, 64, 64), 8, 1), Schedule((64, 32, 64, 64), 4, 1, waves_per_eu=2)],
-        128: [Schedule((128, 16, 128, 128), 8, 1), Schedule((64, 32, 32, 128), 4, 1)],
+        128: [Schedule((128, 16, 128, 128), 8, 1), Schedule((64, 16, 32, 128), 4, 1)],
         512: [Schedule((128, 32, 32, 128), 8, 1), Schedule((64, 32, 32, 128), 4, 1)],
     },
     "nvidia": {
         64: [Schedule((128, 64, 64, 64), 8, 3), Schedule((64, 128, 64, 64), 4, 3), Schedule((64, 64, 64, 64), 4, 3)],
-        128: [Schedule((128, 128, 128, 128), 8, 3), Schedule((128, 64, 128, 128), 8, 3), Schedule((64, 64, 128, 128), 4, 2)],
+        128: [
+            Schedule((128, 128, 128, 128), 8, 3),
+            Schedule((128, 64, 128, 128), 8, 3),
+            Schedule((64, 64, 128, 128), 4, 2),
+        ],
         256: [Schedule((128, 64, 256, 256), 8, 2), Schedule((64, 32, 256, 256), 4, 2)],
-        512: [Schedule((128, 64, 128, 256), 8, 3), Schedule((128, 32, 512, 256), 8, 2), Schedule((64, 64, 64, 256), 4, 3)],
+        512: [
+            Schedule((128, 64, 128, 256), 8, 3),
+            Schedule((128, 32, 512, 256), 8, 2),
+            Schedule((64, 64, 64, 256), 4, 3),
+        ],
     },
-}  # fmt: skip
+}
 
 
 @triton.jit
@@ -57,7 +65,8 @@ def _attend(
     total, peak, weight_sum, queries, q, k, v, mask, m, dv, first, end,
     L, S, k_s, v_s, mask_s, scale,
     D: tl.constexpr, DV: tl.constexpr, CAUSAL: tl.constexpr, EDGE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Take in the keys from `first` to `end`. Only EDGE tiles cross the last key or the causal diagonal."""
     d = tl.arange(0, BD)[None, :]
@@ -102,7 +111,8 @@ def _attention(
     L, S, share, heads, group, scale,
     q_b, q_h, q_l, k_b, k_h, k_s, v_b, v_h, v_s, mask_b, mask_h, mask_l, mask_s, out_b, out_h, out_l,
     D: tl.constexpr, DV: tl.constexpr, CAUSAL: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """With keys split, `out` and `softmax` take each share's sum of values, peak score and sum of weights."""
     VALUE_TILES: tl.constexpr = (DV + BV - 1) // BV
@@ -165,7 +175,7 @@ def _join_shares(
 def _heads_as_queries(spec: TensorSpec, kv_heads: int) -> TensorSpec:
     """[B, H, 1, D] as [B, kv_heads, H / kv_heads, D]: the heads of a group then share one pass over their keys."""
     batch_stride, head_stride, _, last_stride = broadcast_strides(spec, 4)
-    batch, heads, _, width = ((1, 1) + spec.shape)[-4:]
+    batch, heads, _, width = (1, 1, *spec.shape)[-4:]
     group = max(1, heads // kv_heads)
     shape, strides = (
         (batch, heads // group, group, width),
@@ -250,9 +260,16 @@ class Attention:
         share = cdiv(cdiv(keys, schedule.splits), tile_n) * tile_n
         splits, rows = cdiv(keys, share), batch * heads * queries
         scratches = [scratch(rows, splits, value_head), scratch(rows, splits, 2)] if schedule.splits > 1 else []
+        operands = {
+            "q": (query, "bhl"),
+            "k": (key, "bhs"),
+            "v": (value, "bhs"),
+            "mask": (mask, "bhls"),
+            "out": (target, "bhl"),
+        }
         strides = {
             f"{name}_{dim}": stride
-            for name, dims, spec in [("q", "bhl", query), ("k", "bhs", key), ("v", "bhs", value), ("mask", "bhls", mask), ("out", "bhl", target)]
+            for name, (spec, dims) in operands.items()
             for dim, stride in zip(dims, broadcast_strides(spec, 4), strict=False)
         }  # fmt: skip
         self._attend = Launch(

@@ -165,7 +165,8 @@ def gemm_schedules(chip: Chip, conv: Conv) -> list[Schedule]:
     if conv.is_depthwise:
         return []
     sizes = conv.rows, conv.weight.shape[0] // conv.groups, conv.weight.shape[1]
-    return matrix_schedules(chip, conv.groups, sizes, itemsize(conv.x))
+    found = matrix_schedules(chip, conv.groups, sizes, itemsize(conv.x))
+    return [each for each in found if each.tile[:2] != (256, 256)]  # that tile leaves no registers for the masks
 
 
 def depthwise_schedules(chip: Chip, conv: Conv) -> list[Schedule]:

@@ -135,7 +135,7 @@ class Product(NamedTuple):
     @property
     def batch(self) -> list[int]:
         """Two batch dimensions."""
-        return list(map(max, *(((1, 1) + spec.shape[:-2])[-2:] for spec in (self.a, self.b))))
+        return list(map(max, *((1, 1, *spec.shape[:-2])[-2:] for spec in (self.a, self.b))))
 
     def refusal(self) -> str | None:
         return None if 2 <= self.a.ndim <= 4 and self.b.ndim <= 4 else "it has more than two batch dimensions"

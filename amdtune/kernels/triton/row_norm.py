@@ -82,8 +82,8 @@ class LayerNorm:
         assert rows is not None
         out = TensorSpec.contiguous(x.shape, result.dtype)
         self._launch = Launch(
-            _row_norm, chip, schedule, [cdiv(rows.count, tile_rows)], [x, weight, bias, out],
-            rows=rows.count, width=rows.width, pitch=rows.pitch, eps=eps,
+            _row_norm, chip, schedule, [cdiv(rows.height, tile_rows)], [x, weight, bias, out],
+            rows=rows.height, width=rows.width, pitch=rows.pitch, eps=eps,
             CENTER=self.center, ONE_TILE=rows.width <= tile_width, BR=tile_rows, BW=tile_width,
         )  # fmt: skip
         self._new = allocator(out, chip.device)

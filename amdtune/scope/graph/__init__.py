@@ -1,0 +1,1 @@
+"""Replaying a whole call as a HIP or CUDA graph."""

@@ -1,0 +1,60 @@
+"""Benchmarks report ratios within one run: each form is timed in alternation with its baseline."""
+
+import statistics
+import time
+from collections import defaultdict
+
+import pytest
+import torch
+from tabulate import tabulate
+
+_figures = defaultdict(lambda: defaultdict(dict))
+
+
+def synchronize():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+@pytest.fixture
+def versus(benchmark):
+    """`versus(run, baseline)` benchmarks `run`, and returns the median seconds of both."""
+
+    def measure(run, baseline, rounds=15):
+        baseline_seconds = []
+
+        def time_baseline():
+            synchronize()
+            began = time.perf_counter()
+            baseline()
+            synchronize()
+            baseline_seconds.append(time.perf_counter() - began)
+
+        def target():
+            run()
+            synchronize()
+
+        benchmark.pedantic(target, setup=time_baseline, rounds=rounds, warmup_rounds=1)
+        return benchmark.stats.stats.median, statistics.median(baseline_seconds[1:])
+
+    return measure
+
+
+@pytest.fixture
+def figures(benchmark):
+    """`figures(table, row, column=value)` goes into the summary, and into pytest-benchmark's JSON."""
+
+    def add(table, row, **columns):
+        benchmark.group = table
+        benchmark.extra_info.update(row=row, **columns)
+        _figures[table][row].update(columns)
+
+    return add
+
+
+def pytest_terminal_summary(terminalreporter):
+    machine = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    for table, rows in _figures.items():
+        terminalreporter.section(f"{table} ({machine}, torch {torch.__version__})")
+        cells = [{"": row, **columns} for row, columns in rows.items()]
+        terminalreporter.write_line(tabulate(cells, headers="keys", floatfmt=".3g"))

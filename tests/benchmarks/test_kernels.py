@@ -1,0 +1,167 @@
+"""Our kernels, each candidate alone, in device time: launches are replayed from a graph, over rotating inputs."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from amdtune import _private
+from amdtune.backends import offers
+from amdtune.kernels.chip import Chip
+from amdtune.kernels.views import channels_last
+from amdtune.offline.cases import spec
+from amdtune.ops import OPS, TensorSpec
+from amdtune.tuning.conform import conformed
+from amdtune.tuning.samples import random_args
+
+pytestmark = pytest.mark.gpu
+T = "bfloat16"
+COLD_BYTES = 2**29
+
+
+class Replayed:
+    """A function over several sets of arguments, as one graph."""
+
+    def __init__(self, function, argument_sets):
+        self.calls = len(argument_sets)
+        function(*argument_sets[0])
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self.graph.capture_begin()
+            for args in argument_sets:
+                function(*args)
+            self.graph.capture_end()
+
+    def __call__(self, times=4):
+        for _ in range(times):
+            self.graph.replay()
+
+    def seconds(self):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self(1)
+        start.record()
+        self(2)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 2e3 / self.calls
+
+
+def argument_sets(op, specs, device):
+    size = sum(arg.nbytes for arg in specs if isinstance(arg, TensorSpec))
+    first = random_args(OPS[op], specs, device)
+    copies = min(256, max(3, COLD_BYTES // size))
+    return [first, *([arg.clone() if torch.is_tensor(arg) else arg for arg in first] for _ in range(copies))]
+
+
+def fastest(backend, op, sets, result=None, only=""):
+    """The name and graph of the backend's best candidate."""
+    args = sets[0]
+    result = result or TensorSpec.of(OPS[op].stock(*args))
+    candidates = [c for c in offers(backend, op, args)[0] if c.name.startswith(only) and not c.refusal(args)]
+    with ThreadPoolExecutor() as pool:
+        kernels = list(pool.map(lambda candidate: candidate.build(result, *args), candidates))
+    graphs = {c.name: Replayed(conformed(kernel, result), sets) for c, kernel in zip(candidates, kernels, strict=True)}
+    seconds = {name: graph.seconds() for name, graph in graphs.items()}
+    print(op, args[0].shape, {name: round(each * 1e6, 1) for name, each in seconds.items()})
+    best = min(seconds, key=seconds.get)
+    return f"{backend}/{best}", graphs[best]
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.inference_mode():
+        yield
+    torch.cuda.empty_cache()
+
+
+def streaming_cases():
+    """Each with the bytes that it must move."""
+    for shape in [(1, 128, 1024, 1024), (1, 128, 17, 256, 256)]:
+        x, parameter = spec(T, *shape), spec(T, 128)
+        for name, backend, layout in [
+            ("", "triton", x),
+            (" channels-last", "triton", channels_last(x)),
+            ("", "hip", x),
+        ]:
+            yield f"group_norm {list(shape)}{name}", backend, (layout, 32, parameter, parameter, 1e-6), 3 * x.nbytes
+    rows, parameter, gates = spec(T, 8192, 4096), spec(T, 4096), spec(T, 8192, 2 * 14336)
+    yield "layer_norm [8192, 4096]", "triton", (rows, (4096,), parameter, parameter, 1e-5), 2 * rows.nbytes
+    for backend in ("triton", "hip"):
+        yield "rms_norm [8192, 4096]", backend, (rows, (4096,), parameter, 1e-5), 2 * rows.nbytes
+        for op in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
+            yield f"{op} [8192, 28672]", backend, (gates,), 1.5 * gates.nbytes
+    weight = spec(T, 14336, 4096)
+    for count in (1, 4, 16):
+        yield f"linear {count} x [14336, 4096]", "triton", (spec(T, count, 4096), weight, None), weight.nbytes
+    video = spec(T, 1, 128, 17, 256, 256)
+    for name, x in [("", video), (" channels-last", channels_last(video))]:
+        yield f"pad {list(video.shape)}{name}", "triton", (x, (1, 1, 1, 1, 2, 0), "replicate", None), 2.135 * x.nbytes
+
+
+@pytest.mark.parametrize("case", list(streaming_cases()), ids=lambda case: f"{case[1]} {case[0]}")
+def test_bandwidth(case, device, versus, figures):
+    name, backend, specs, moved = case
+    op, x = name.split()[0], specs[0]
+    result = x.resized(OPS[op].result_shape(*specs))
+    winner, graph = fastest(backend, op, argument_sets(op, specs, device), result)
+    source = torch.randn(COLD_BYTES // 4, device=device)
+    copy = Replayed(torch.Tensor.copy_, [(torch.empty_like(source), source)] * 4)
+    ours, copying = versus(graph, copy, rounds=7)
+    ours, copy_rate = ours / 4 / graph.calls, 2 * COLD_BYTES / (copying / 4 / copy.calls)
+    columns = {"candidate": winner, "us": round(ours * 1e6), "copy_TB_s": copy_rate / 1e12}
+    figures("share of copy bandwidth", f"{name} ({backend})", **columns, share=moved / ours / copy_rate)
+
+
+@pytest.mark.parametrize("tokens", [8, 16, 32, 64, 4096])
+def test_gated_rows_split(tokens, device, versus, figures, monkeypatch):
+    sets = argument_sets("silu_and_mul", (spec(T, tokens, 2 * 14336),), device)
+    winner, split = fastest("triton", "silu_and_mul", sets)
+    monkeypatch.setattr(Chip, "split", lambda self, rows, width, granule: (1, width))
+    ours, whole_rows = versus(split, fastest("triton", "silu_and_mul", sets)[1])
+    row = f"silu_and_mul {tokens} x 14336"
+    columns = {"candidate": winner, "us": ours / 4 / split.calls * 1e6, "baseline": "one program a row"}
+    figures("speed over a baseline", row, **columns, ratio=whole_rows / ours)
+
+
+def flash(query, key, value, mask, dropout_p, causal, *_):
+    return _private.flash_attention(query, key, value, dropout_p, causal)
+
+
+def matrix_cases():
+    square = spec(T, 4096, 4096)
+    yield "linear 4096^3", (square, square, None), "stock", F.linear
+    for channels, *size in [
+        (512, 256, 256),
+        (256, 512, 512),
+        (128, 1024, 1024),
+        (128, 19, 258, 258),
+        (512, 11, 66, 66),
+        (96, 6, 482, 834),
+    ]:
+        dims, x = len(size), spec(T, 1, channels, *size)
+        op, weight = f"conv{dims}d", spec(T, channels, channels, *[3] * dims)
+        geometry = (1,) * dims, (int(dims == 2),) * dims, (1,) * dims, 1
+        last = channels_last(x), channels_last(weight), None, *geometry
+        yield f"{op} {list(x.shape)} channels-last", last, "stock", OPS[op].stock
+        yield f"{op} {list(x.shape)} with bias", (x, weight, spec(T, channels), *geometry), "stock", OPS[op].stock
+    attention = OPS["scaled_dot_product_attention"]
+    for heads, size, causal in [(32, 64, False), (32, 64, True), (24, 128, False), (24, 128, True)]:
+        specs = *[spec(T, 1, heads, 4096, size)] * 3, None, 0.0, causal, None, False
+        yield f"{attention.name} {heads} x 4096 x {size}{' causal' * causal}", specs, "flash", flash
+    for tokens in (4096, 16384):
+        specs = *[spec(T, 1, 1, tokens, 512)] * 3, None, 0.0, False, None, False
+        yield f"{attention.name} 1 x {tokens} x 512", specs, "stock", attention.stock
+
+
+@pytest.mark.parametrize("case", list(matrix_cases()), ids=lambda case: case[0])
+def test_matrix_kernels(case, device, versus, figures):
+    name, specs, baseline_name, baseline = case
+    op = name.split()[0]
+    sets = argument_sets(op, specs, device)[:4]
+    winner, graph = fastest("triton", op, sets, only="implicit" if op.startswith("conv") else "")
+    ours, theirs = versus(graph, Replayed(baseline, sets), rounds=5)
+    row = name.replace("scaled_dot_product_", "")
+    columns = {"candidate": winner, "us": math.ceil(ours / 4 / graph.calls * 1e6), "baseline": baseline_name}
+    figures("speed over a baseline", row, **columns, ratio=theirs / ours)

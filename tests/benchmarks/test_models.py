@@ -1,0 +1,161 @@
+"""The model suite in each form, against stock. Choose models and forms with `-k`."""
+
+import copy
+import gc
+import os
+import time
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import amdtune
+from tests.benchmarks import processes, workloads
+from tests.benchmarks.test_interception import EmptyMode
+
+SPEED, FIRST, MEMORY = "speed-up over stock", "seconds for the first call", "peak memory over stock's"
+ERROR = "largest error against fp32, over the output's scale"
+MOST_CALLS_TO_SETTLE = 60
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+class Workload:
+    def __init__(self, name, folder):
+        self.name, self.results = name, folder / f"{name}.jsonl"
+        self.model, self.args, self.kwargs = workloads.build(name)
+        self.stock = partial(self.call, self.model)
+        wide = copy.deepcopy(self.model).float()
+        args, kwargs = torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, (self.args, self.kwargs)
+        )
+        with torch.inference_mode():
+            self.reference = tree_leaves(wide(*args, **kwargs))[0]
+
+    def call(self, model):
+        with torch.inference_mode():
+            return tree_leaves(model(*self.args, **self.kwargs))[0]
+
+    def within(self, context):
+        with context:
+            return self.stock()
+
+    def error(self, run):
+        return ((run() - self.reference).abs().max() / self.reference.abs().max()).item()
+
+    def settled(self, **policy):
+        """A decorated copy that shares the weights, and has its verdict."""
+        model = amdtune.tuned(copy.copy(self.model), persist=self.results, **policy)
+        for _ in range(MOST_CALLS_TO_SETTLE):
+            self.call(model)
+            if amdtune.report(model).whole_calls[0].form:
+                break
+        for _ in range(3):
+            self.call(model)
+        return model
+
+
+@pytest.fixture(scope="module", params=workloads.SUITE)
+def workload(request, folder):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    workload = Workload(request.param, folder)
+    yield workload
+    vars(workload).clear()
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def peak_memory(run):
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return torch.cuda.max_memory_allocated()
+
+
+@pytest.fixture
+def compare(workload, versus, figures):
+    def measure(form, run):
+        ours, stock = versus(run, workload.stock, rounds=41 if workload.name in processes.HOST_BOUND else 7)
+        error, stock_error = workload.error(run), workload.error(workload.stock)
+        figures(ERROR, workload.name, stock=stock_error, **{f"{form}_error": error})
+        figures(SPEED, workload.name, stock_ms=stock * 1e3, **{form: stock / ours})
+        assert error <= 2 * stock_error
+
+    return measure
+
+
+def test_first_calls(workload, folder, benchmark, figures):
+    """On an empty cache of results and of Triton's binaries; then in a second process, which must time nothing."""
+    caches = {"AMDTUNE_PERSIST": str(workload.results), "TRITON_CACHE_DIR": str(folder / f"triton-{workload.name}")}
+    caches["XDG_CACHE_HOME"] = str(folder / f"cache-{workload.name}")
+    measured = []
+
+    def three_processes():
+        for form in ("stock", "tuned", "tuned"):
+            with processes.in_new_processes() as pool:
+                measured.append(pool.submit(processes.first_call, workload.name, form, caches).result())
+
+    benchmark.pedantic(three_processes, rounds=1)
+    (stock, _), (cold, races), (warm, races_again) = measured
+    figures(FIRST, workload.name, stock=stock, empty_cache=cold, stored_results=warm, races=races, again=races_again)
+    os.environ.update({name: caches[name] for name in ("TRITON_CACHE_DIR", "XDG_CACHE_HOME")})
+    assert races
+    assert not races_again
+
+
+def test_with(workload, compare, figures):
+    scope = amdtune.tuned(persist=workload.results)
+    run = partial(workload.within, scope)
+    run()
+    figures(MEMORY, workload.name, ratio=peak_memory(run) / peak_memory(workload.stock))
+    compare("with", run)
+    print(scope.report())
+
+
+def test_with_against_an_empty_mode(workload, versus, figures):
+    if workload.name not in processes.HOST_BOUND:
+        pytest.skip("the GPU hides interception")
+    scope = amdtune.tuned(persist=workload.results)
+    ours, empty = versus(partial(workload.within, scope), partial(workload.within, EmptyMode()), rounds=41)
+    figures(SPEED, workload.name, with_over_empty_mode=empty / ours)
+
+
+def test_decorator(workload, compare):
+    model = workload.settled()
+    compare("decorator", partial(workload.call, model))
+    print(*amdtune.report(model).whole_calls)
+
+
+def test_graph_and_channels_last(workload, compare, figures):
+    began = time.perf_counter()
+    model = workload.settled(graph=True, keep_strides=False)
+    figures(FIRST, workload.name, graph_until_settled=time.perf_counter() - began)
+    compare("graph", partial(workload.call, model))
+    print(amdtune.report(model))
+
+
+@pytest.fixture(scope="module")
+def compile_seconds(request, folder):
+    """All models compile at once, which fills Inductor's cache for the benchmark."""
+    names = {item.callspec.params["workload"] for item in request.session.items if "test_compile[" in item.name}
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "inductor/triton")}
+    with processes.in_new_processes(len(names)) as pool:
+        jobs = {name: pool.submit(processes.first_call, name, "compile", caches) for name in names}
+    return {name: job.result()[0] for name, job in jobs.items()}
+
+
+def test_compile(workload, compile_seconds, folder, compare, figures, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder / "inductor/triton"))
+    run = partial(workload.call, processes.compiled(workload.name, workload.model))
+    began = time.perf_counter()
+    run()
+    figures(FIRST, workload.name, compile=compile_seconds[workload.name], compile_cached=time.perf_counter() - began)
+    for _ in range(3):
+        run()
+    compare("compile", run)

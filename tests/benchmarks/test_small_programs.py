@@ -1,0 +1,61 @@
+"""Programs whose time is all on the host, and a training step."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+
+import amdtune
+from examples import block_sparse
+from tests.benchmarks import workloads
+
+TABLE = "other programs"
+
+
+def test_tiny_llama_on_the_cpu(versus, figures):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        hidden_size=64, intermediate_size=128, num_hidden_layers=8, num_attention_heads=4, vocab_size=256
+    )
+    stock = transformers.LlamaForCausalLM(config).eval()
+    tuned, tokens = amdtune.tuned(copy.copy(stock)), torch.randint(256, (1, 1))
+    with torch.inference_mode():
+        for _ in range(20):
+            tuned(tokens)
+        ours, theirs = versus(partial(tuned, tokens), partial(stock, tokens), rounds=301)
+    figures(TABLE, "tiny Llama, CPU, decorator", stock_ms=theirs * 1e3, speed_up=theirs / ours)
+
+
+@pytest.mark.gpu
+def test_block_sparse(device, versus, figures):
+    args, tuned = block_sparse.operands(device), amdtune.tuned(block_sparse.multiply, graph=True)
+
+    def hundred_calls(function):
+        for _ in range(100):
+            function(*args)
+
+    with torch.inference_mode():
+        ours, theirs = versus(partial(hundred_calls, tuned), partial(hundred_calls, block_sparse.multiply))
+    figures(TABLE, "block-sparse, graph=True", stock_ms=theirs * 10, speed_up=theirs / ours)
+    print(amdtune.report(tuned))
+
+
+@pytest.mark.gpu
+def test_training_step_of_the_sdxl_vae(versus, figures):
+    model, (latents,), _ = workloads.build("sdxl-vae")
+    optimizer, scope = torch.optim.SGD(model.train().parameters(), lr=1e-4), amdtune.tuned(intercept="dispatch")
+
+    def step():
+        optimizer.zero_grad()
+        model(latents).float().square().mean().backward()
+        optimizer.step()
+
+    def tuned_step():
+        with scope:
+            step()
+
+    ours, theirs = versus(tuned_step, step, rounds=7)
+    figures(TABLE, "sdxl-vae training step, dispatch", stock_ms=theirs * 1e3, speed_up=theirs / ours)
+    print(scope.report())

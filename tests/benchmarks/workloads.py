@@ -1,0 +1,117 @@
+"""The model suite that amdtune's speed is judged on.
+
+Real architectures with seeded random weights, so nothing is downloaded.
+Needs torch, transformers and diffusers. `build(name)` gives (module, args, kwargs).
+"""
+
+import torch
+
+
+def _opt_125m(dtype):
+    import transformers as tf
+
+    model = tf.OPTForCausalLM(tf.OPTConfig())
+    return model, (), {"input_ids": torch.randint(50000, (8, 128)), "use_cache": False}
+
+
+def _llama_1b(tokens):
+    def make(dtype):
+        import transformers as tf
+
+        config = tf.LlamaConfig(
+            hidden_size=2048,
+            intermediate_size=8192,
+            num_hidden_layers=16,
+            num_attention_heads=32,
+            num_key_value_heads=8,
+            vocab_size=128256,
+            max_position_embeddings=16384,
+        )
+        kwargs = {"input_ids": torch.randint(128000, (1, tokens)), "use_cache": False, "logits_to_keep": 1}
+        return tf.LlamaForCausalLM(config), (), kwargs
+
+    return make
+
+
+def _resnet50(dtype):
+    import transformers as tf
+
+    return tf.ResNetForImageClassification(tf.ResNetConfig()), (torch.randn(64, 3, 224, 224, dtype=dtype),), {}
+
+
+def _sdxl_vae(dtype):
+    import diffusers
+
+    vae = diffusers.AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+        latent_channels=4,
+    )
+    return vae.decoder, (torch.randn(1, 4, 128, 128, dtype=dtype),), {}
+
+
+def _sd15_unet(dtype):
+    import diffusers
+
+    unet = diffusers.UNet2DConditionModel(cross_attention_dim=768, sample_size=64)
+    args = (torch.randn(8, 4, 64, 64, dtype=dtype), torch.tensor([500]), torch.randn(8, 77, 768, dtype=dtype))
+    return unet, args, {}
+
+
+def _hunyuan_vae(dtype):
+    import diffusers
+
+    return diffusers.AutoencoderKLHunyuanVideo().decoder, (torch.randn(1, 16, 5, 32, 32, dtype=dtype),), {}
+
+
+class _Decode(torch.nn.Module):
+    def __init__(self, vae):
+        super().__init__()
+        self.vae = vae
+
+    def forward(self, latents):
+        return self.vae.decode(latents).sample
+
+
+def _wan_vae(dtype):
+    import diffusers
+
+    return _Decode(diffusers.AutoencoderKLWan()), (torch.randn(1, 16, 3, 60, 104, dtype=dtype),), {}
+
+
+def _flux_blocks(dtype):
+    import diffusers
+
+    model = diffusers.FluxTransformer2DModel(num_layers=2, num_single_layers=4)
+    kwargs = {
+        "hidden_states": torch.randn(1, 4096, 64, dtype=dtype),
+        "encoder_hidden_states": torch.randn(1, 512, 4096, dtype=dtype),
+        "pooled_projections": torch.randn(1, 768, dtype=dtype),
+        "timestep": torch.tensor([0.5], dtype=dtype),
+        "img_ids": torch.randint(64, (4096, 3)).to(dtype),
+        "txt_ids": torch.zeros(512, 3, dtype=dtype),
+    }
+    return model, (), kwargs
+
+
+SUITE = {
+    "opt-125m": (_opt_125m, torch.float16),
+    "llama-1b-token": (_llama_1b(1), torch.bfloat16),
+    "llama-1b-prefill": (_llama_1b(8192), torch.bfloat16),
+    "resnet50": (_resnet50, torch.float16),
+    "sdxl-vae": (_sdxl_vae, torch.bfloat16),
+    "sd15-unet": (_sd15_unet, torch.float16),
+    "hunyuan-vae": (_hunyuan_vae, torch.bfloat16),
+    "wan-vae": (_wan_vae, torch.bfloat16),
+    "flux-blocks": (_flux_blocks, torch.bfloat16),
+}
+
+
+def build(name, device="cuda"):
+    make, dtype = SUITE[name]
+    torch.manual_seed(0)
+    with torch.device(device):
+        module, args, kwargs = make(dtype)
+    return module.to(dtype).eval(), args, kwargs
