@@ -20,9 +20,8 @@ from amdtune.ops import OPS, Args
 
 ENTRY_POINT_GROUP = "amdtune.backends"
 STOCK = "stock"
-NATIVE = ("hipblaslt", "rocblas")  # each races only after its self-test
+NATIVE = ("hipblaslt", "rocblas", "aiter", "ck", "te")  # each races only after its self-test
 BUILT_IN = ("torch", "triton", "hip", *NATIVE)  # modules of this package
-RESERVED = ("aiter", "ck", "te")  # valid in an allowlist, with no candidates built in
 UNTESTED = "its self-test has not finished on this machine. Its candidates join when it has"
 
 
@@ -111,7 +110,7 @@ def backend_names() -> list[str]:
     """Every name that an allowlist may hold."""
     load_plugins()
     registered = [backend for candidates in list(_registered.values()) for backend, _ in candidates]
-    return list(dict.fromkeys([STOCK, *BUILT_IN, *RESERVED, *_plugins, *registered]))
+    return list(dict.fromkeys([STOCK, *BUILT_IN, *_plugins, *registered]))
 
 
 def module_of(backend: str) -> Backend:

@@ -16,7 +16,7 @@ def load(name: str) -> ctypes.CDLL:
 
 
 def path_of(name: str) -> str:
-    pattern = re.compile(rf"lib{re.escape(name)}(-\w+)?\.so[.\d]*|{re.escape(name)}(64)?[_\d]*\.dll")
+    pattern = re.compile(rf"lib{re.escape(name)}(-[0-9a-f]{{8,}})?\.so[.\d]*|{re.escape(name)}(64)?[_\d]*\.dll")
     maps = Path("/proc/self/maps")
     loaded = [Path(line.split(maxsplit=5)[-1]) for line in maps.read_text().splitlines()] if maps.exists() else []
     packages = Path(torch.__file__).parent.parent
@@ -30,8 +30,12 @@ def path_of(name: str) -> str:
     raise OSError(f"lib{name} was not found beside torch or on the system")
 
 
+def file_of(name: str) -> Path:
+    load(name)  # from here on, the search finds the very file that is mapped
+    return Path(path_of(name))
+
+
 def build_of(name: str) -> str:
     """Tells one build of a library from another, with no call into it: the file's name and size."""
-    load(name)  # from here on, the search finds the very file that is mapped
-    path = Path(path_of(name))
+    path = file_of(name)
     return f"{path.name}-{path.stat().st_size:x}"

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -122,6 +123,8 @@ def main() -> None:
     backend, device = arguments.backend, arguments.device
     # The cases are small, so that they are quick, and no candidate may decline them for that.
     own_kernels.LEAST_ELEMENTS = own_kernels.LEAST_MULTIPLY_ADDS = conv._MIN_WORK = gemm._MIN_WORK = 0
+    if backend in registry.NATIVE and registry.native(backend).BUILDS and sys.platform != "win32":
+        os.nice(10)  # its compilers take every core for minutes, beside the user's own work
     cases = cases_for(backend, device, arguments.op, arguments.dtype)
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     # The child of a process that has ended may still be at work on this journal.

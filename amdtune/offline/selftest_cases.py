@@ -34,6 +34,7 @@ def tidy_cases(t: str) -> Iterator[Case]:
 
     yield Case("matmul", "dense_batch", (spec(t, 3, 64, 128), spec(t, 3, 128, 192, order=(0, 2, 1)), None))
     yield Case("matmul", "row_major_batch", (spec(t, 2, 40, 64), spec(t, 2, 64, 72), None))
+    yield Case("silu", "rows", (spec(t, 2, 9, 512), False))
     for causal in (False, True):
         yield attention("long" + "_causal" * causal, 256, 128, causal)
         yield attention("short" + "_causal" * causal, 72, 96, causal)

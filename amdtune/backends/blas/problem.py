@@ -52,7 +52,7 @@ def problem_of(op: str, specs: Args, tf32: bool = False) -> Problem | str:
         return "the operands do not fit each other"
     batch = shape[:-2]
     if right.ndim == 2 and (rows := as_rows(left)):
-        left, batch = TensorSpec((rows.count, rows.width), (rows.pitch, 1), left.dtype, left.offset), ()
+        left, batch = TensorSpec((rows.height, rows.width), (rows.pitch, 1), left.dtype, left.offset), ()
     if left.ndim < 2 or not (a := _matrix(right, batch)) or not (b := _matrix(left, batch)):
         return "BLAS cannot address an operand's layout"
     m, (n, k) = right.shape[-1], left.shape[-2:]

@@ -47,7 +47,7 @@ class Library:
 
 
 def _handle() -> int:
-    return torch.cuda.current_blas_handle()  # type: ignore[no-any-return, no-untyped-call]
+    return torch.cuda.current_blas_handle()  # type: ignore[no-any-return]
 
 
 class _Arguments:

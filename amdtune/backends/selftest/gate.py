@@ -43,12 +43,17 @@ class Gate:
         self._owes_warning = False
 
     def verdict(self) -> Verdict | None:
-        """None until a test has ended. The process that started it warns once of what was lost."""
+        """None until a test has ended. The process that started it warns once of a crash."""
         if self._verdict is None and self._deadline is None and journal.is_complete(records := journal.read(self.path)):
             self._verdict = Verdict(records)
-        if self._verdict and self._verdict.losses and self._owes_warning:
+        if self._verdict and self._owes_warning:
             self._owes_warning = False
-            warnings.warn(self._describe_losses(self._verdict), stacklevel=2)
+            if what := self._verdict.failure or self._verdict.crashes:
+                warnings.warn(
+                    f"amdtune: tuning goes on without {'' if self._verdict.failure else 'part of '}the {self.backend} "
+                    f"backend: {what}. `amdtune selftest --backend {self.backend}` shows more, and tests it anew.",
+                    stacklevel=2,
+                )
         return self._verdict
 
     def start(self) -> None:
@@ -78,10 +83,3 @@ class Gate:
             self._verdict = Verdict([Record("unusable", detail=explain(error))])
         self._on_verdict()
         self._done.set()
-
-    def _describe_losses(self, verdict: Verdict) -> str:
-        what = verdict.failure or f"its self-test ruled out {verdict.lost}: {verdict.losses[0].detail}"
-        return (
-            f"amdtune: tuning goes on without {'' if verdict.failure else 'part of '}the {self.backend} backend: "
-            f"{what}. `amdtune selftest --backend {self.backend}` shows more, and tests it anew."
-        )

@@ -57,6 +57,11 @@ class Verdict:
     def lost(self) -> str:
         return ", ".join(dict.fromkeys(f"{loss.family} for {loss.op}" for loss in self.losses))
 
+    @property
+    def crashes(self) -> str:
+        crashed = (loss for loss in self.losses if loss.state == "crashed")
+        return "; ".join(f"{loss.family} crashed in its self-test of {loss.op}: {loss.detail}" for loss in crashed)
+
     def why_barred(self, op: str, family: str, dtype: str) -> str | None:
         for loss in self.losses:
             if (loss.op, loss.family) == (op, family) and (loss.state == "crashed" or loss.dtype == dtype):

@@ -1,0 +1,58 @@
+"""An adapter: one of aiter's functions, the calls that it can take, and how it is called."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from amdtune.backends import forms
+from amdtune.backends.aiter.release import Function, Release
+from amdtune.backends.candidate import Candidate, Kernel
+from amdtune.backends.native import declining
+from amdtune.backends.own_kernels import common_refusal, specs_of
+from amdtune.kernels.chip import Chip
+from amdtune.ops import OPS, TensorSpec
+
+ANY_CHIP = ("gfx",)
+INSTINCT = ("gfx90a", "gfx942", "gfx950")
+WITH_ASSEMBLY = ("gfx942", "gfx950")
+
+
+class Adapter(NamedTuple):
+    op: str
+    name: str
+    places: Sequence[str]  # where the function is, in the newest release first
+    refusal: Callable[..., str | None]  # of the chip and the call's specs
+    kernel: Callable[..., Kernel]  # of the function, the chip, the result's spec and the call's specs
+    chips: tuple[str, ...] = ANY_CHIP
+    why_too_old: Callable[[Release, Function], str | None] = lambda *_: None
+
+
+def adapted(backend: str, adapter: Adapter, chip: Chip, release: Release | str) -> Candidate:
+    if isinstance(release, str):
+        return declining(backend, adapter.name, "", release)
+    function = release.function(*adapter.places)
+    if function is None:
+        return declining(backend, adapter.name, release.version, f"aiter {release.number} does not have it")
+    if reason := _why_absent(adapter, function, chip, release):
+        return declining(backend, adapter.name, release.version, reason)
+
+    def supports(*args: Any) -> bool | str:
+        specs = specs_of(args)
+        return (
+            common_refusal(adapter.op, chip, specs)
+            or adapter.refusal(chip, *specs)
+            or forms.why_too_large(OPS[adapter.op].result_shape(*specs), *specs)
+            or True
+        )
+
+    def build(result: TensorSpec, *args: Any) -> Kernel:
+        return adapter.kernel(function, chip, result, *specs_of(args))
+
+    return Candidate(backend, adapter.name, release.version, build, supports, compiles=True)
+
+
+def _why_absent(adapter: Adapter, function: Function, chip: Chip, release: Release) -> str | None:
+    if not chip.arch.startswith(adapter.chips):
+        return f"it has no kernel for {chip.arch}"
+    if release.triton_only and ".triton." not in function.module:
+        return "AITER_TRITON_ONLY is set"
+    return adapter.why_too_old(release, function)

@@ -1,0 +1,140 @@
+"""TransformerEngine 2's ROCm fork: its norms and activations through its extension module, and its attention."""
+
+import functools
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amdtune.backends import forms
+from amdtune.backends.candidate import Candidate, Kernel
+from amdtune.backends.native import declining, why_not_rocm
+from amdtune.backends.own_kernels import common_refusal, specs_of
+from amdtune.kernels.chip import chip_of
+from amdtune.ops import OPS, Args, TensorSpec
+from amdtune.ops.attention import scale_of
+from amdtune.ops.norm import rms_eps
+from amdtune.ops.spec import DTYPES
+
+BUILDS = False
+_REVISION = 1  # raise it when a change here alters what a candidate computes, or how fast
+_INSTALL = "Install AMD's fork, from github.com/ROCm/TransformerEngine"
+_DTYPES = {"float16": "kFloat16", "bfloat16": "kBFloat16", "float32": "kFloat32"}
+
+
+def _installed(name: str) -> str | None:
+    return next((distribution.version for distribution in metadata.distributions(name=name)), None)
+
+
+def why_unusable(device: torch.device) -> str | None:
+    if reason := why_not_rocm(device):
+        return reason
+    number = _installed("transformer_engine")
+    if number is None or importlib.util.find_spec("transformer_engine") is None:
+        return f"TransformerEngine is not installed. {_INSTALL}"
+    if any(_installed(f"transformer_engine_cu{cuda}") for cuda in (12, 13)):
+        return f"this is NVIDIA's TransformerEngine. Uninstall it. {_INSTALL}"
+    return f"TransformerEngine {number} is older than 2.0. {_INSTALL}" if number.startswith(("0.", "1.")) else None
+
+
+@functools.cache
+def version() -> str:
+    return f"{_installed('transformer_engine')}+{_REVISION}"
+
+
+def load(device: torch.device) -> Any:
+    """Returns the extension module, which importing the package's torch half makes known."""
+    if not getattr(importlib.import_module("transformer_engine.common"), "te_rocm_build", True):
+        raise ImportError(f"this is NVIDIA's TransformerEngine. {_INSTALL}")
+    importlib.import_module("transformer_engine.pytorch")
+    return importlib.import_module("transformer_engine_torch")
+
+
+def _why_not_norm(x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> str | None:
+    if math.prod(shape) > 8192:  # it has a kernel for any width up to here, and only for a few beyond
+        return "the rows are wider than 8192"
+    return forms.why_not_parameters(x, *rest[:-1]) or forms.why_not_vectors(x, math.prod(shape))
+
+
+def _norm(extension: Any, name: str, device: torch.device, x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> Kernel:
+    # No result to fill, no quantizer, the result's type, no compute units held back, and a weight not centred on 0.
+    norm, options = getattr(extension, name), (None, None, getattr(extension.DType, _DTYPES[x.dtype]), 0, False)
+    return forms.on_rows(lambda *args: norm(*args, *options)[0], math.prod(shape), rms_eps(DTYPES[x.dtype], rest[-1]))
+
+
+def _why_not_gelu(x: TensorSpec, approximate: str) -> str | None:
+    # The two forms differ by less than a 16-bit tolerance, so no check would catch the wrong one.
+    return _why_not_activation(x) if approximate == "tanh" else "its GELU is the tanh form"
+
+
+def _why_not_activation(x: TensorSpec, *_: Any) -> str | None:
+    return forms.why_not_vectors(x, x.shape[-1])
+
+
+def _why_not_gated(x: TensorSpec) -> str | None:
+    return forms.why_not_vectors(x, x.shape[-1] // 2)
+
+
+def _activation(extension: Any, name: str, *_: Any) -> Kernel:
+    activate = getattr(extension, name)
+    return lambda x, *_: activate(x.contiguous().view(-1, x.shape[-1]), None).view(*x.shape[:-1], -1)
+
+
+def _attention(_: Any, name: str, device: torch.device, query: TensorSpec, key: TensorSpec, *rest: Any) -> Kernel:
+    causal, scale = rest[3:5]
+    module = importlib.import_module("transformer_engine.pytorch").DotProductAttention(
+        query.shape[1],
+        query.shape[3],
+        num_gqa_groups=key.shape[1],
+        qkv_format="bshd",
+        attn_mask_type="causal" if causal else "no_mask",
+        softmax_scale=scale_of(query, scale),
+    )
+    module.eval()
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # Its fused kernels advance the generator even with no dropout. A capture can neither read nor set it.
+        generator = None if torch.cuda.is_current_stream_capturing() else torch.cuda.default_generators[device.index]
+        offset = generator.get_offset() if generator else 0
+        out: Tensor = module(q.contiguous(), k.contiguous(), v.contiguous())
+        if generator:
+            generator.set_offset(offset)
+        return out.view(q.shape)
+
+    return forms.by_position(attend)
+
+
+# The function in the extension module, why it cannot take a call, and its kernel.
+_ADAPTERS: dict[str, tuple[str, Callable[..., str | None], Callable[..., Kernel]]] = {
+    "rms_norm": ("rmsnorm_fwd", _why_not_norm, _norm),
+    "layer_norm": ("layernorm_fwd", _why_not_norm, _norm),
+    "gelu": ("gelu", _why_not_gelu, _activation),
+    "silu": ("silu", _why_not_activation, _activation),
+    "silu_and_mul": ("swiglu", _why_not_gated, _activation),
+    "gelu_tanh_and_mul": ("geglu", _why_not_gated, _activation),
+    forms.ATTENTION: ("fused_attn_fwd", forms.why_not_flash, _attention),
+}
+SERVES = tuple(_ADAPTERS)
+
+
+def candidates(op: str, args: Args) -> Iterator[Candidate]:
+    (name, refusal, kernel), chip = _ADAPTERS[op], chip_of(args[0].device)
+    extension = load(chip.device)
+    if not hasattr(extension, name):
+        yield declining("te", name, version(), "this release of TransformerEngine does not have it")
+        return
+
+    def supports(*args: Any) -> bool | str:
+        specs = specs_of(args)
+        reason = common_refusal(op, chip, specs) or refusal(*specs)
+        return reason or forms.why_too_large(OPS[op].result_shape(*specs), *specs) or True
+
+    def build(_: TensorSpec, *args: Any) -> Kernel:
+        return kernel(extension, name, chip.device, *specs_of(args))
+
+    yield Candidate("te", name, version(), build, supports)

@@ -1,0 +1,68 @@
+"""A stand-in for a native backend that really ends its process, and the self-test's worker with it plugged in.
+
+BRITTLE names the ways in which it misbehaves. Each child adds a line to the file that BRITTLE_STARTS names.
+"""
+
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from amdtune.backends import Candidate
+
+SERVES = ("gelu",)
+BUILDS = False
+calls = []
+
+
+def why_unusable(device):
+    return None
+
+
+def version():
+    return "1"
+
+
+def load(device):
+    if "unloadable" in os.environ["BRITTLE"]:
+        raise SystemExit("its build failed")
+    if "full" in os.environ["BRITTLE"]:
+        raise torch.OutOfMemoryError("HIP out of memory")
+
+
+def sound(x, approximate):
+    calls.append("sound")
+    return F.gelu(x, approximate=approximate)
+
+
+def aborts(x, approximate):
+    print("it dislikes this input", flush=True)
+    os.abort()
+
+
+def wrong(x, approximate):
+    calls.append("wrong")
+    return x + 1
+
+
+def hangs(x, approximate):
+    time.sleep(600)
+
+
+def candidates(op, args):
+    chosen = [kernel for kernel in (aborts, hangs, wrong) if kernel.__name__ in os.environ["BRITTLE"]]
+    return [Candidate.of(kernel, "rocblas", kernel.__name__, version()) for kernel in (*chosen, sound)]
+
+
+if __name__ == "__main__":
+    from amdtune.offline import selftest
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with Path(os.environ["BRITTLE_STARTS"]).open("a") as starts:
+        print("started", file=starts)
+    sys.modules["amdtune.backends.rocblas"] = sys.modules[__name__]
+    selftest.main()

@@ -1,0 +1,203 @@
+"""The self-test, with real child processes, on a stand-in backend that takes the place of `rocblas`."""
+
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import amdtune
+from amdtune.backends import registry
+from amdtune.backends.selftest import child, journal
+from amdtune.backends.selftest.journal import Record
+from amdtune.cli import main
+from amdtune.tuning import timing
+from amdtune.tuning.timing import Timing
+from tests.amd import brittle
+from tests.amd.conftest import CPU, forget_backends
+from tests.fakes import only_row, run_python, trial_of
+
+PASSED = [Record("passed", "gelu", "sound", "float32"), Record("finished")]
+
+
+@pytest.fixture
+def misbehave(pretend_gpu, monkeypatch, tmp_path):
+    """Call it with the stand-in's faults. What it returns counts the children so far."""
+    pretend_gpu(brittle)
+    monkeypatch.setattr(brittle, "version", lambda: "1")
+    monkeypatch.setitem(sys.modules, "amdtune.backends.rocblas", brittle)
+    monkeypatch.setattr(child, "WORKER", brittle.__name__)
+    (starts := tmp_path / "starts").touch()
+    monkeypatch.setenv("BRITTLE_STARTS", str(starts))
+    brittle.calls.clear()
+
+    def timer(run):
+        before = len(brittle.calls)
+        run()
+        return Timing(0, 1e-3 if len(brittle.calls) == before else 5e-4)
+
+    def set_faults(faults):
+        monkeypatch.setenv("BRITTLE", faults)
+        return lambda: len(starts.read_text().splitlines())
+
+    monkeypatch.setattr(timing, "timer_for", lambda *_: timer)
+    return set_faults
+
+
+@pytest.fixture
+def held_test(misbehave, monkeypatch):
+    """In place of the child: a test that passes once the event is set."""
+    misbehave("")
+    release = threading.Event()
+    release.starts = 0
+
+    def complete(path, *_):
+        release.starts += 1
+        assert release.wait(60)
+        for record in PASSED:
+            journal.append(path, record)
+
+    monkeypatch.setattr(child, "complete", complete)
+    yield release
+    release.set()
+
+
+def tuned_gelu(width=8, **policy):
+    x = torch.randn(4, width)
+    with amdtune.tuned(backends=["rocblas"], **policy) as scope:
+        out = F.gelu(x)
+    torch.testing.assert_close(out, F.gelu(x))
+    return only_row(scope)
+
+
+def test_a_crash_costs_those_candidates_and_one_warning_and_is_remembered(misbehave, monkeypatch):
+    children = misbehave("aborts wrong")
+    with pytest.warns(UserWarning, match="aborts crashed .*Aborted.*dislikes this input") as warned:
+        rows = [tuned_gelu(), tuned_gelu(16)]
+    assert len(warned) == 1
+    assert [row.backend for row in rows] == ["rocblas", "rocblas"]
+    assert "crashed in its self-test" in trial_of(rows[0], "aborts").reason
+    assert "failed in its self-test" in trial_of(rows[0], "wrong").reason
+    assert "wrong" not in brittle.calls
+    assert children() == 2
+
+    forget_backends()  # as a new process would be
+    assert tuned_gelu(24).backend == "rocblas"
+    assert children() == 2
+    monkeypatch.setattr(brittle, "version", lambda: "2")
+    forget_backends()
+    assert registry.untested("rocblas", CPU)
+
+
+def test_a_broken_package_is_a_reason_until_the_command_tests_it_anew(misbehave, capsys):
+    misbehave("unloadable")
+    with pytest.warns(UserWarning, match="without the rocblas backend"):
+        row = tuned_gelu()
+    assert row.backend == "stock"
+    assert trial_of(row, "").reason == "its self-test failed: SystemExit: its build failed"
+    main(["doctor", "--device=cpu"])
+    assert "its build failed" in capsys.readouterr().out
+
+    misbehave("")
+    assert main(["selftest", "--device=cpu", "--backend=rocblas"]) == 0
+    forget_backends()
+    main(["doctor", "--device=cpu"])
+    assert "Its self-test passed" in capsys.readouterr().out
+    assert tuned_gelu(16).backend == "rocblas"
+
+
+def test_a_lack_of_memory_is_not_remembered(misbehave):
+    misbehave("full")
+    with pytest.warns(UserWarning, match="out of memory"):
+        assert tuned_gelu().backend == "stock"
+    forget_backends()
+    assert registry.untested("rocblas", CPU)
+
+
+def test_a_slow_test_keeps_to_the_budget_and_its_candidates_join_later(held_test):
+    began = time.monotonic()
+    rows = [tuned_gelu(width, budget=1) for width in (8, 16, 24, 32)]
+    assert time.monotonic() - began < 1.5
+    assert all(trial_of(row, "").reason == registry.UNTESTED for row in rows)
+    assert not brittle.calls
+    changed = threading.Event()
+    registry.on_change.append(changed.set)
+    held_test.set()
+    assert changed.wait(60)
+    registry.on_change.remove(changed.set)
+    assert tuned_gelu(budget=1).backend == "rocblas"
+    assert held_test.starts == 1
+
+
+@pytest.mark.parametrize("policy", [{"on_miss": "stock"}, {"on_miss": "record"}, {"budget": 0}], ids=str)
+@pytest.mark.filterwarnings("ignore:amdtune. the tuning budget")
+def test_a_scope_that_may_not_tune_starts_no_test(held_test, policy):
+    tuned_gelu(**policy)
+    assert held_test.starts == 0
+
+
+@pytest.mark.parametrize("builds", [False, True])
+def test_a_stored_winner_needs_no_test_unless_it_has_to_be_built(held_test, builds, monkeypatch):
+    held_test.set()
+    tuned_gelu()
+    registry.gate_of("rocblas", CPU).path.unlink()  # the results file has moved to another machine of this kind
+    forget_backends()
+    held_test.clear()
+    monkeypatch.setattr(brittle, "BUILDS", builds)
+    assert tuned_gelu(budget=50).backend == ("stock" if builds else "rocblas")
+    held_test.set()
+    assert registry.gate_of("rocblas", CPU).wait(60) == builds
+    assert held_test.starts == 1 + builds
+
+
+def test_a_damaged_journal_is_no_verdict(misbehave):
+    path = registry.gate_of("rocblas", CPU).path
+    path.parent.mkdir(parents=True)
+    path.write_bytes(b'\xff\xfe\n[1]\n{"state":"fini')
+    assert registry.untested("rocblas", CPU)
+    for record in PASSED:
+        journal.append(path, record)
+    assert journal.read(path) == PASSED
+
+
+def test_the_command_names_what_failed_and_ends_a_hang(misbehave, capsys, monkeypatch):
+    misbehave("hangs wrong")
+    wait = child._wait
+
+    def impatient_once_it_hangs(process, path, seconds):
+        while process.poll() is None and [r.family for r in journal.read(path)[-1:] if r.state == "started"] != [
+            "hangs"
+        ]:
+            time.sleep(0.05)
+        return wait(process, path, seconds)
+
+    monkeypatch.setattr(child, "_wait", impatient_once_it_hangs)
+    options = ["--backend=rocblas", "--backend=aiter", "--dtype=float32", "--timeout=0.2"]
+    assert main(["selftest", "--device=cpu", *options]) == 1
+    out = capsys.readouterr().out
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()]
+    assert ["rocblas", "gelu", "2", "2", "2", "1", "FAILED"] in rows
+    assert ["aiter", "", "", "", "", "", "not run: it needs a GPU"] in rows
+    assert "- rocblas gelu hangs exact float32: it made no progress in 0.2 s" in out
+    assert registry.untested("rocblas", CPU)  # a part of the cases is no verdict
+
+
+def test_the_command_tests_the_torch_backend(capsys):
+    assert main(["selftest", "--device=cpu", "--backend=torch", "--op=linear", "--dtype=float32"]) == 0
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("| torch"))
+    assert int(row.split("|")[4]) >= 6
+
+
+def test_on_a_cpu_no_native_backend_imports_a_library_or_starts_a_process():
+    code = """
+        import subprocess
+        def forbidden(*args, **kwargs): os._exit(3)
+        subprocess.Popen = forbidden
+        with amdtune.tuned(backends=["hipblaslt", "rocblas", "aiter", "ck", "te"]) as scope:
+            F.linear(x, w)
+        print({trial.reason for trial in scope.report().rows[0].trials if trial.backend != "stock"})
+        print({"aiter", "triton", "transformer_engine"} & set(sys.modules))
+    """
+    assert run_python(code).splitlines() == ["{'it needs a GPU'}", "set()"]
