@@ -6,12 +6,14 @@ import torch
 from amdtune import _private
 from amdtune.backends import own_kernels, registry
 from amdtune.backends.selftest import gate
+from amdtune.intercept import routes
 from amdtune.kernels.chip import amd_chip
 
 CPU = torch.device("cpu")
 
 
 def forget_backends():
+    routes.forget_all()
     registry.gate_of.cache_clear()
     registry._why_built_in_unusable.cache_clear()
 

@@ -134,7 +134,7 @@ def test_real_triton_kernels_match_torch_in_the_interpreter(folder, arch):
 @pytest.mark.parametrize("folder", FOLDERS[:1])
 def test_our_configs_compile_for_the_chips_that_aiter_has_none_for(folder, arch):
     binaries = run_without_a_gpu(folder, arch, interpret=False)
-    assert len(binaries) == 7
+    assert len(binaries) == 6 + (arch == "gfx90a")
     assert all(binary["matrix"] and binary["lds"] <= 2**16 and not binary["spills"] for binary in binaries), binaries
 
 

@@ -34,9 +34,9 @@ def gemm_config(tile: Tile, inner: int, kernel_parameters: Collection[str]) -> d
 
 
 def attention_tiles(chip: Chip, head: int) -> list[Tile]:
-    if head > 128:
-        return [Tile(32, 16, 0, 4)]
-    return [Tile(64, 32, 0, 4), Tile(128, 64, 0, 4) if chip.family == "cdna" else Tile(128, 32, 0, 8)]
+    if chip.family == "rdna":  # with a wider head, even the smallest tile spills registers
+        return [Tile(64, 16, 0, 4), Tile(128, 32, 0, 8)] if head <= 128 else []
+    return [Tile(64, 32, 0, 4), Tile(128, 64, 0, 4)] if head <= 128 else [Tile(32, 16, 0, 4)]
 
 
 def attention_config(tile: Tile) -> dict[str, Any]:
