@@ -3,20 +3,20 @@
 import functools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
 from amdtune import _private
 from amdtune.backends.blas import lt
 from amdtune.backends.blas.lt_api import Api, CudaApi, HipApi
+from amdtune.backends.blas.offer import Solver, candidates_of
 from amdtune.backends.blas.problem import Problem, problem_of
-from amdtune.backends.candidate import Candidate, Kernel
-from amdtune.backends.native import NEEDS_GPU, declining
-from amdtune.backends.own_kernels import common_refusal, specs_of
+from amdtune.backends.candidate import Candidate
+from amdtune.backends.native import NEEDS_GPU
+from amdtune.backends.own_kernels import common_refusal
 from amdtune.kernels import libraries
 from amdtune.kernels.chip import chip_of
-from amdtune.ops import OPS, Args, TensorSpec, tokens
+from amdtune.ops import Args
 
 SERVES = ("linear", "matmul", "scaled_mm")
 BUILDS = False
@@ -66,31 +66,13 @@ def _problem(op: str, device: torch.device, specs: Args) -> Problem | str:
 
 
 def candidates(op: str, args: Args) -> Iterator[Candidate]:
-    device, specs = args[0].device, specs_of(args)
-    problem = _problem(op, device, specs)
-    if isinstance(problem, str):
-        yield declining("hipblaslt", "solution", version(), problem)
-        return
-    library = load(device)
-
-    def supports(algo: bytes, *args: Any) -> bool | str:
-        exact = _problem(op, device, specs_of(args))
-        if isinstance(exact, str):
-            return exact
-        return lt.workspace_for(library, exact, algo) is not None or "the library declines it at this size"
-
-    def build(algo: bytes, result: TensorSpec, *args: Any) -> Kernel:
-        exact = _problem(op, device, specs_of(args))
-        assert isinstance(exact, Problem), exact
-        return lt.Matmul(library, exact, algo, result)
-
-    # The library's proposals change with each size, so every size in a bucket takes those for the bucket's largest.
-    largest = _problem(op, device, OPS[op].resize(tokens.bucket, *specs))
-    stands_for_it = isinstance(largest, Problem) and largest.pitches == problem.pitches
-    proposed = lt.solutions(library, largest if stands_for_it else problem)
-    usable = {name: algo for name, algo in proposed.items() if lt.workspace_for(library, problem, algo) is not None}
-    if not usable:
-        yield declining("hipblaslt", "solution", version(), "the library has no solution for this call")
-    for name, algo in usable.items():
-        identity = "hipblaslt", f"solution:{name}", version()
-        yield Candidate(*identity, partial(build, algo), partial(supports, algo), one_of_many=True)
+    library = load(args[0].device)
+    solver = Solver(
+        "hipblaslt",
+        version(),
+        partial(_problem, op, library.device),
+        partial(lt.solutions, library),
+        lambda problem, algo: lt.workspace_for(library, problem, algo) is not None,
+        partial(lt.Matmul, library),
+    )
+    return candidates_of(solver, op, args)

@@ -64,17 +64,17 @@ class Job:
     def line(self, *trials: Trial, **fields: Any) -> Line:
         return Line(FORMAT, self.key, self.machine, self.call, trials=trials, **fields)
 
-    def accepting(self, backend: str) -> list[Candidate]:
-        """The backend's candidates that take this call."""
+    def accepting(self, backend: str, stored: Trial | None = None) -> list[Candidate]:
+        """The backend's candidates that take this call. Given a stored trial, only its candidate is asked."""
         candidates, unusable = offers(backend, self.call.op, self.args, self.limits.backends is not None)
         if unusable:
             self._note(Trial(backend, "", reason=unusable))
         accepting = []
-        for candidate in candidates:
-            if reason := candidate.refusal(self.args):
-                self._note(Trial(*candidate.identity, reason=reason, refused=True))
-            else:
+        for candidate in [c for c in candidates if c.identity == stored.identity] if stored else self._open(candidates):
+            if not (reason := candidate.refusal(self.args)):
                 accepting.append(candidate)
+            elif stored or not candidate.one_of_many:
+                self._note(Trial(*candidate.identity, reason=reason, refused=True))
         return accepting
 
     @property
@@ -88,7 +88,7 @@ class Job:
     def kernel_of(self, trial: Trial) -> Kernel | None:
         """What a hit runs for a stored trial; None if that candidate is gone, or refuses this exact call."""
         with _private.unobserved():
-            candidate = next((c for c in self.accepting(trial.backend) if c.identity == trial.identity), None)
+            candidate = next(iter(self.accepting(trial.backend, trial)), None)
             if candidate is None:
                 return None
             return completed(self.call, candidate.build(self.expected, *self.args), self.expected, trial.reuses_result)
@@ -146,10 +146,13 @@ class Job:
                 return False
             return bool(trial.time or trial.reason or not is_accurate(trial, tolerances))
 
-        # Of a library's many solutions, only those that qualified have a trial.
-        timed = {(trial.backend, trial.version) for trial in entry.trials.values() if trial.checks}
-        candidates = [c for c in candidates if not (c.one_of_many and (c.backend, c.version) in timed)]
-        return [candidate for candidate in candidates if not is_measured(entry.trials.get(candidate.identity))]
+        return [c for c in self._open(candidates) if not is_measured(entry.trials.get(c.identity))]
+
+    def _open(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Without the solutions of a library that has been searched: only those that qualified have a trial."""
+        trials = self.entry.trials.values() if self.entry else ()
+        searched = {(trial.backend, trial.version) for trial in trials if trial.checks}
+        return [c for c in candidates if not (c.one_of_many and (c.backend, c.version) in searched)]
 
     def _race(self, candidates: Sequence[Candidate], budget: Budget) -> None:
         self.table.refresh()  # another thread or process may have run this race meanwhile

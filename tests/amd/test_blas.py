@@ -145,8 +145,10 @@ def test_a_stored_solution_that_the_library_no_longer_lists_is_not_run(racing):
 def test_a_solution_is_asked_about_each_exact_size(library):
     even, odd = ((torch.randn(rows, 16), torch.randn(8, 16), None) for rows in (24, 25))
     *_, picky = library.module.candidates("linear", even)
-    assert "at this size" in picky.refusal(odd)
-    assert picky.name not in [candidate.name for candidate in library.module.candidates("linear", odd)]
+    assert picky.refusal(even) is None
+    assert "this exact size" in picky.refusal(odd)
+    with pytest.raises(ValueError, match="cannot solve"):
+        picky.build(None, *odd)
 
 
 @only_hipblaslt

@@ -99,7 +99,7 @@ def _preference(api: Api, problem: Problem) -> _Object:
 
 @functools.lru_cache(maxsize=512)
 def solutions(library: Library, problem: Problem) -> dict[str, bytes]:
-    """The algorithms that the library proposes, by their identity. None, if it declines the problem."""
+    """The algorithms that the library proposes, by their identity. There are none if it declines the problem."""
     api, count = library.api, c_int()
     results = (api.Result * _MOST_SOLUTIONS)()
     try:
@@ -131,10 +131,8 @@ class Matmul:
     """One solution of one problem. Call it with the arguments of linear, matmul or scaled_mm."""
 
     def __init__(self, library: Library, problem: Problem, algo: bytes, result: TensorSpec) -> None:
-        workspace = workspace_for(library, problem, algo)
-        if workspace is None:
-            raise StatusError("the library says that this solution cannot solve the problem")
-        self._library, self._problem, self._workspace_bytes = library, problem, workspace
+        self._library, self._problem = library, problem
+        self._workspace_bytes = workspace_for(library, problem, algo) or 0
         self._algo = byref(library.api.Algo.from_buffer_copy(algo))
         self._alpha, self._beta = byref(c_float(1)), byref(c_float(problem.addend))
         self._new_result = allocator(TensorSpec.contiguous(result.shape, result.dtype), library.device)
