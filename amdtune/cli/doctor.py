@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 import amdtune
 from amdtune.backends import registry
+from amdtune.backends.ck import toolchain
 from amdtune.cache import machine_of
 from amdtune.cli.doctor_advice import advice_for
 from amdtune.cli.errors import UsageError
@@ -73,6 +74,8 @@ def _native_state(backend: str, device: torch.device) -> tuple[str, str]:
     about = f"version {registry.native(backend).version()}"
     if backend == "te":
         about += ", only when named in `backends` or already imported"
+    if backend == "ck" and isinstance(reason := toolchain.find(), str):
+        about += f". Convolution and group norm are missing: {reason}"
     if verdict is None:
         return "untested", f"{about}. Its self-test runs when it is first needed, or now with {retest}"
     if verdict.failure:

@@ -45,8 +45,8 @@ def import_only_its_python(folder, chip):
     package.__path__, package.logger = [str(folder)], logging.getLogger("aiter")
     package.dtypes = types.SimpleNamespace(fp8=torch.float8_e4m3fn)
     chip_info = types.SimpleNamespace(get_cu_num=lambda: chip.cus, get_gfx=lambda: chip.arch)
-    sys.modules.update({"aiter": package, "aiter.jit.utils.chip_info": chip_info})
-    sys.path.append(str(folder / "jit/utils"))  # as its own import does
+    stubs = {"aiter.jit.utils.chip_info": chip_info, "aiter.utility.dtypes": package.dtypes}
+    sys.modules.update({"aiter": package, **stubs})
     triton.runtime.driver.set_active(Driver(chip))
     torch.cuda.current_device = lambda: 0
     torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=chip.cus)

@@ -97,18 +97,20 @@ template <typename T, int>
 struct Family {
     using Op = device::DeviceNormalizationFwd<T, T, T, T, float, Pass, 5, 3>;
 
-    template <index_t Vector>
+    // A block of 256 threads takes one group, or with split K a part of one. Each thread takes 8 elements a step.
+    template <index_t V>
     static void add(std::vector<std::unique_ptr<Op>>& ops) {
-        constexpr index_t block = 256, slice = 8;
-        ops.push_back(std::make_unique<device::DeviceNormalizationFwdImpl<
-            T, T, T, float, T, float, Pass, 5, 3, block, 1, block, 1, slice, 1, Vector, 1, Vector, 1, Vector, Vector, 1>>());
-        ops.push_back(std::make_unique<device::DeviceNormalizationFwdSplitKImpl<
-            T, T, T, float, T, float, Pass, 5, 3, block, 1, block, 1, slice, 1, Vector, 1, Vector, 1, Vector, Vector, 1>>());
+        using Whole = device::DeviceNormalizationFwdImpl<T, T, T, float, T, float, Pass, 5, 3,
+                                                         256, 1, 256, 1, 8, 1, V, 1, V, 1, V, V, 1>;
+        using Split = device::DeviceNormalizationFwdSplitKImpl<T, T, T, float, T, float, Pass, 5, 3,
+                                                               256, 1, 256, 1, 8, 1, V, 1, V, 1, V, V, 1>;
+        ops.push_back(std::make_unique<Whole>());
+        ops.push_back(std::make_unique<Split>());
     }
 
     static auto make() {
         std::vector<std::unique_ptr<Op>> ops;
-        add<1>(ops);
+        add<1>(ops);  // the elements in a vector, which must divide the channels of a group
         add<4>(ops);
         add<sizeof(T) == 2 ? 8 : 2>(ops);
         return ops;
