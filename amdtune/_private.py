@@ -103,9 +103,13 @@ def set_dispatch_modes(modes: Sequence[Any]) -> None:
         _C._push_on_torch_dispatch_stack(mode)
 
 
-def must_be_at_bottom(mode: Any) -> bool:
-    """The mode behind `with torch.device(...)` asserts on exit that nothing lies under it."""
+def only_sets_device(mode: Any) -> bool:
     return type(mode).__name__ == "DeviceContext"
+
+
+def must_be_at_bottom(mode: Any) -> bool:
+    """The mode behind `torch.set_default_device` asserts on exit that nothing lies under it."""
+    return only_sets_device(mode) and hasattr(mode, "old_device")
 
 
 class QuietDispatchMode(TorchDispatchMode):

@@ -9,6 +9,12 @@ from amdtune.tuning import timing
 from tests.fakes import Fakes
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "benchmark" not in item.fixturenames:  # a warning of ours that a test does not expect is a failure
+            item.add_marker(pytest.mark.filterwarnings("error:amdtune"), append=False)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -39,6 +45,18 @@ def fakes(monkeypatch):
     monkeypatch.setattr(timing, "timer_for", lambda *_: fakes.timer)
     yield fakes
     fakes.remove_all()
+
+
+@pytest.fixture
+def however_small(monkeypatch):
+    """Built-in candidates take calls that are too small to gain from them."""
+    for name in (
+        "own_kernels.LEAST_ELEMENTS",
+        "own_kernels.LEAST_MULTIPLY_ADDS",
+        "torch.conv._MIN_WORK",
+        "torch.gemm._MIN_WORK",
+    ):
+        monkeypatch.setattr(f"amdtune.backends.{name}", 0)
 
 
 @pytest.fixture(params=["function", "dispatch"])

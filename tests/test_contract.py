@@ -8,8 +8,7 @@ import sys
 import pytest
 import torch
 
-from amdtune.backends import offers, own_kernels, registry
-from amdtune.backends.torch import conv, gemm
+from amdtune.backends import offers, registry
 from amdtune.kernels.chip import chip_of
 from amdtune.kernels.views import channels_last
 from amdtune.offline.cases import Case, cases, fp8_cases, spec
@@ -26,12 +25,7 @@ CASES = [case for dtype in ("float16", "bfloat16", "float32") for case in cases(
 CASES += [case for dtype in FP8 for case in fp8_cases(dtype)]
 
 
-@pytest.fixture(autouse=True)
-def however_small(monkeypatch):
-    for module, name in [(own_kernels, "LEAST_ELEMENTS"), (own_kernels, "LEAST_MULTIPLY_ADDS")]:
-        monkeypatch.setattr(module, name, 0)
-    for module in (conv, gemm):
-        monkeypatch.setattr(module, "_MIN_WORK", 0)
+pytestmark = pytest.mark.usefixtures("however_small")
 
 
 @pytest.fixture(autouse=True)

@@ -31,9 +31,14 @@ class BadLine:
     path: Path
     number: int
     cause: str
+    worth_keeping: bytes | None = None  # the line itself, if a later amdtune may read it
 
     def __str__(self) -> str:
         return f"{self.path}:{self.number}: {self.cause}"
+
+
+class UnknownFormat(ValueError):
+    pass
 
 
 def encode(line: Line) -> bytes:
@@ -52,7 +57,7 @@ def decode(text: bytes) -> Line:
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
     if version != FORMAT:
-        raise ValueError(f"format {version} is not known to this amdtune, which reads format {FORMAT}")
+        raise UnknownFormat(f"format {version} is not known to this amdtune, which reads format {FORMAT}")
     return line
 
 
@@ -65,7 +70,7 @@ class ResultsFile:
 
     def rewind(self) -> None:
         self._stamp: tuple[int, int, int] | None = None
-        self._offset = self._lines_read = 0
+        self._offset = self._lines_read = self.line_number = 0
         self._tail = b""
         self._has_text = self._has_our_line = False
 
@@ -101,6 +106,7 @@ class ResultsFile:
         with self.path.open("rb") as stream:
             stream.seek(self._offset)
             while raw := stream.readline(MAX_LINE_BYTES + 1):
+                self.line_number = self._lines_read + 1
                 too_long = len(raw) > MAX_LINE_BYTES
                 ending = _skip_to_line_end(stream, raw)
                 item = self._parse(raw, too_long)
@@ -121,7 +127,9 @@ class ResultsFile:
                 raise ValueError(f"the line is longer than {MAX_LINE_BYTES} bytes")
             return decode(text)
         except ValueError as error:
-            return BadLine(self.path, self._lines_read + 1, str(error))
+            return BadLine(
+                self.path, self.line_number, str(error), text + b"\n" if isinstance(error, UnknownFormat) else None
+            )
 
     def lock(self) -> FileLock:
         """Held by whoever writes. The system releases it if the holder dies."""

@@ -13,6 +13,7 @@ from amdtune.ops import Call, TensorSpec
 
 FORMAT = 1
 STOCK = "stock"
+_RESULT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 Amount: TypeAlias = Annotated[float, msgspec.Meta(ge=0)]
 Seconds: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]
@@ -27,6 +28,13 @@ class Machine(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     torch: str
     runtime: str = ""
     dnn: str = ""  # the version of the MIOpen or cuDNN that is loaded
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [f"{self.device} ({self.arch})", f"torch {self.torch}", self.runtime]))
+
+    def differences(self, here: "Machine") -> list[str]:
+        pairs = zip(self.__struct_fields__, msgspec.structs.astuple(self), msgspec.structs.astuple(here), strict=True)
+        return [f"{name} {theirs or 'none'}, not {ours or 'none'}" for name, theirs, ours in pairs if theirs != ours]
 
 
 @functools.cache
@@ -109,3 +117,5 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     def __post_init__(self) -> None:
         if self.call is None and (self.verdict is None or self.trials or self.count):
             raise ValueError("the line has no `call`")
+        if self.result and self.result.dtype not in _RESULT_DTYPES:
+            raise ValueError(f"no op has a result of dtype {self.result.dtype!r}")

@@ -65,12 +65,23 @@ class Table:
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self.lock = threading.RLock()
         self._file = ResultsFile(path) if path else None
+        self._machines: set[Machine] = set()
         self._unsaved: list[Line] = []
         self._warned: set[str] = set()
 
     @property
     def is_on_disk(self) -> bool:
         return self._file is not None and not self._file.is_foreign
+
+    @property
+    def has_unsaved_lines(self) -> bool:
+        return bool(self._unsaved)
+
+    def why_unused(self, machine: Machine, key: str) -> str | None:
+        """How the machine that has results for this key differs from the one that has none."""
+        others = [other.differences(machine) for other in list(self._machines) if (other, key) in self.entries]
+        closest = min(filter(None, others), key=len, default=None)
+        return f"they were measured with {'; '.join(closest)}" if closest else None
 
     def refresh(self) -> None:
         """Take in what others have written."""
@@ -137,6 +148,7 @@ class Table:
         if line.verdict:
             self.verdicts[line.machine, line.key] = line.verdict
         if line.call and line.trials:
+            self._machines.add(line.machine)
             entry = self.entries.get((line.machine, line.key)) or Entry(line.call)
             self.entries[line.machine, line.key] = entry.updated(line)
             for watcher in list(self.watchers):

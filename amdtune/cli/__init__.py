@@ -10,7 +10,7 @@ import amdtune
 from amdtune.cli.errors import UsageError
 from amdtune.scope.report import printable
 
-COMMANDS: tuple[str, ...] = ("doctor", "selftest")
+COMMANDS = ("run", "tune", "show", "merge", "doctor", "selftest")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -78,7 +78,7 @@ class DispatchMode(_private.QuietDispatchMode):
         frame = self.current_frame()
         if frame is None or frame.kind != "dispatch" or types:
             return func(*args, **kwargs)
-        if id(func) in _COMPOSITES:
+        if id(func) in _COMPOSITES and all(_private.has_plain_memory(a) for a in args if isinstance(a, torch.Tensor)):
             with self:
                 return _private.decompose(func, *args, **kwargs)
         spelling = _BY_ID.get(id(func))

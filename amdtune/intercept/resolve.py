@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from amdtune import _private
@@ -24,7 +23,7 @@ from amdtune.ops import Args, Bound, Spelling, autocast, describe, obstacle_to, 
 from amdtune.ops.base import switches_of
 from amdtune.ops.spec import ALIGNMENT
 from amdtune.tuning import Budget, Job
-from amdtune.tuning.choose import is_accurate, winners
+from amdtune.tuning.choose import explained, winners
 from amdtune.tuning.conform import require_like
 from amdtune.tuning.described import contiguous_time
 from amdtune.tuning.race import is_out_of_memory
@@ -33,6 +32,7 @@ logger = logging.getLogger("amdtune")
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _UNSET: Any = object()
+_CALLS_BETWEEN_SAVES = 1024
 _MET_IN_CAPTURE = "it was first met during graph capture: run it once before capturing"
 
 
@@ -53,8 +53,9 @@ def resolve(
 ) -> Any:
     """Run a call that has no route. `values` are its arguments with lists flattened."""
     tensors = [value for value in values if isinstance(value, Tensor)]
+    same_state = _private.global_state_guard()  # out here: whether function modes are on is part of that state
     with _private.without_function_modes():
-        route = _blank_route(values, tensors)
+        route = _blank_route(values, tensors, same_state)
         bound = _recognise(spelling, args, kwargs) if route else None
     if route is None:
         return func(*args, **kwargs)
@@ -75,7 +76,7 @@ def resolve(
     return result
 
 
-def _blank_route(values: Sequence[Any], tensors: Sequence[Tensor]) -> Route | None:
+def _blank_route(values: Sequence[Any], tensors: Sequence[Tensor], same_state: Callable[[], bool]) -> Route | None:
     """A route to stock for calls like this one; None if nothing about it can be relied on."""
     if switch.is_off() or _private.is_being_traced() or not tensors:
         return None
@@ -83,7 +84,7 @@ def _blank_route(values: Sequence[Any], tensors: Sequence[Tensor]) -> Route | No
         return None
     if any(isinstance(item, Tensor) for value in values if isinstance(value, tuple) for item in value):
         return None  # the fingerprint would keep it alive
-    return Route(_private.tensor_guard(tensors), _private.global_state_guard(), misalignment(tensors), (), None, None)
+    return Route(_private.tensor_guard(tensors), same_state, misalignment(tensors), (), None, None)
 
 
 def _recognise(spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Bound | None:
@@ -172,6 +173,8 @@ class _Sight:
             self._tune(job, decision)
         elif job.is_miss:
             decision.note = "it has no stored result"
+            if why := job.table.why_unused(job.machine, job.key):
+                _warn_of_unused_results(job, why)
             if on_miss == "error":
                 raise UntunedError(
                     f"{job.key} has no result for {job.machine.device} in {job.table.path or 'memory'}. "
@@ -180,6 +183,7 @@ class _Sight:
             if on_miss == "record":
                 decision.to_record = job.line()
                 recorder_for(job.table).note(decision.to_record)
+                self.route.is_stale_in = partial(_save_counts_now_and_then, decision)
         if self._is_capturing() and on_miss == "tune":  # what the table lacks can be tuned at a later sight
             self.is_final, decision.awaits_tuning = False, job.is_miss
             decision.note = _MET_IN_CAPTURE if job.is_miss else None
@@ -217,11 +221,8 @@ class _Sight:
             if result is not _UNSET:
                 decision.winner = trial
                 break
-        for trial in trials.values():
-            if trial.checks and not trial.reason and not is_accurate(trial, tolerances):
-                trials[trial.identity] = replace(trial, reason=f"its error of {trial.error:.2g} is out of tolerance")
-        trials.update({trial.identity: trial for trial in job.absent.values()})
-        decision.trials = tuple(trials.values())
+        listed = {trial.identity: trial for trial in (*explained(trials.values(), tolerances), *job.absent.values())}
+        decision.trials = tuple(listed.values())
         if job.call.channels_last and not held_back:
             if result is _UNSET:
                 result = self._adopt(stock_of(job.call), job.args)
@@ -231,7 +232,7 @@ class _Sight:
         return self.stock_result() if result is _UNSET else result
 
     def _why_stock_must_run(self) -> str | None:
-        if _private.dispatch_modes():
+        if not all(isinstance(mode, _private.QuietDispatchMode) for mode in _private.dispatch_modes()):
             return "another dispatch mode is watching, and would not see a winner's work"
         return None if self.wants_statistics else self.spelling.stock_only
 
@@ -239,6 +240,8 @@ class _Sight:
         """Run a stored winner on this exact call. If that works, it is the route."""
         try:
             if (kernel := job.kernel_of(trial)) is None:
+                if self.rules.on_miss != "tune" and (why := job.why_outdated(trial)):
+                    _warn_of_unused_results(job, why)
                 return _UNSET
             result = self._adopt(kernel, job.args)
             require_like(result[0] if self.wants_statistics else result, job.expected, self.device)
@@ -298,6 +301,17 @@ def fall_back(route: Route, error: BaseException) -> Callable[[Any, Any, Any], A
         return result
 
     return run_stock
+
+
+def _save_counts_now_and_then(decision: Decision, frame: Frame) -> bool:
+    """A server may never leave its scope, and be killed in the end."""
+    if frame.counts[decision] >= _CALLS_BETWEEN_SAVES:
+        frame.spill()
+    return False
+
+
+def _warn_of_unused_results(job: Job, why: str) -> None:
+    job.table.warn_once("unused", f"results in {job.table.path} go unused: {why}. `amdtune tune` measures them again.")
 
 
 def _warn_of_budget(budget: Budget, job: Job) -> None:

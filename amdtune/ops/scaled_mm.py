@@ -40,6 +40,9 @@ class ScaledMatmul(Op):
         a, b, scale_a, *rest = specs
         return tokens.resize_dims(a, resize, -2), b, tokens.resize_dims(scale_a, resize, -2), *rest
 
+    def fold(self, *specs: Any) -> Args:
+        return *specs[:2], *(scale.resized(()) if scale.numel == 1 else scale for scale in specs[2:4]), *specs[4:]
+
     def condition(self, *args: Any) -> None:
         args[2].abs_().add_(0.5)
         args[3].abs_().add_(0.5).mul_(args[0].shape[1] ** -0.5)

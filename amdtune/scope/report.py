@@ -1,6 +1,6 @@
 """Reports: what ran where, and why."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
@@ -9,6 +9,8 @@ from amdtune.cache import Trial
 from amdtune.intercept.frame import MAX_DISTINCT_CALLS, Decision
 from amdtune.ops import Call
 from amdtune.scope import costs
+
+TRIAL_HEADERS = ("candidate", "time (us)", "host", "device", "speed-up", "error", "reason")
 
 _ROWS_SHOWN = 40
 _BUSY_SHARE = 0.4  # of the time in a scope: a GPU that spends less in tuned ops is taken to be waiting
@@ -107,16 +109,11 @@ class Report:
     def _table(self) -> list[str]:
         if not self.rows:
             return ["amdtune saw no call that it could tune. A scope covers neither new threads nor compiled code."]
-        notes = list(dict.fromkeys(row.note for row in self.rows[:_ROWS_SHOWN] if row.note))
-        headers = ["op", "shapes", "dtype", "calls", "winner", "time (us)", "speed-up", "saved (ms)"]
-        cells = [_cells(row, notes) for row in self.rows[:_ROWS_SHOWN]]
-        align = ["left"] * 3 + ["right", "left"] + ["right"] * 3
-        lines = [tabulate(cells, headers, disable_numparse=True, colalign=align)]
+        lines = [table_of(self.rows[:_ROWS_SHOWN])]
         if hidden := self.rows[_ROWS_SHOWN:]:
             lines.append(f"... and {len(hidden)} more in `.rows`")
         if self.unlisted_calls:
             lines.append(f"... and {self.unlisted_calls} calls beyond the first {MAX_DISTINCT_CALLS} distinct ones")
-        lines += [f"[{number}] {printable(note)}" for number, note in enumerate(notes, 1)]
         return lines
 
 
@@ -125,22 +122,49 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def _cells(row: Row, notes: list[str]) -> list[str]:
-    winner = "untuned" if row.backend is None else "/".join(dict.fromkeys([row.backend, row.candidate or ""]))
+def shapes_text(row: Row) -> str:
+    return " ".join("x".join(map(str, shape)) or "()" for shape in row.shapes)
+
+
+def winner_text(row: Row) -> str:
+    return "untuned" if row.backend is None else "/".join(dict.fromkeys([row.backend, row.candidate or ""]))
+
+
+def table_of(rows: Sequence[Row], first_columns: Mapping[str, list[str]] | None = None) -> str:
+    notes = list(dict.fromkeys(row.note for row in rows if row.note))
+    marks = {note: f" [{number}]" for number, note in enumerate(notes, 1)}
+    columns = {
+        **(first_columns or {}),
+        "op": [printable(row.op) for row in rows],
+        "shapes": [shapes_text(row) for row in rows],
+        "dtype": [printable(row.dtype) for row in rows],
+        "calls": [str(row.calls) for row in rows],
+        "winner": [printable(winner_text(row)) + marks.get(row.note or "", "") for row in rows],
+        "time (us)": [_microseconds(row.time) for row in rows],
+        "speed-up": [f"{row.speedup:.2f}" if row.speedup else "" for row in rows],
+        "saved (ms)": [f"{row.time_saved * 1e3:.2f}" if row.time_saved else "" for row in rows],
+    }
+    align = ["left" if name in ("op", "shapes", "dtype", "winner") else "right" for name in columns]
+    table = tabulate(columns, "keys", disable_numparse=True, colalign=align)
+    return "\n".join([table, *(f"{mark.strip()} {printable(note)}" for note, mark in marks.items())])
+
+
+def trial_cells(trial: Trial) -> list[str]:
     return [
-        printable(row.op),
-        " ".join("x".join(map(str, shape)) or "()" for shape in row.shapes),
-        printable(row.dtype),
-        str(row.calls),
-        printable(winner) + (f" [{notes.index(row.note) + 1}]" if row.note else ""),
-        f"{row.time * 1e6:.1f}" if row.time else "",
-        f"{row.speedup:.2f}" if row.speedup else "",
-        f"{row.time_saved * 1e3:.2f}" if row.time_saved else "",
+        printable("/".join(dict.fromkeys(filter(None, [trial.backend, trial.name])))),
+        *map(_microseconds, (trial.time, trial.host_time, trial.device_time)),
+        f"{trial.speedup:.2f}" if trial.speedup else "",
+        "" if trial.error is None else f"{trial.error:.1e}",
+        printable(trial.reason or ""),
     ]
 
 
-def sorted_rows(rows: Iterable[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: (-row.time_saved, -(row.time or 0) * row.calls))
+def _microseconds(seconds: float | None) -> str:
+    return f"{seconds * 1e6:.1f}" if seconds else ""
+
+
+def importance(row: Row) -> tuple[float, float, int]:
+    return -row.time_saved, -(row.time or 0) * row.calls, -row.calls
 
 
 @dataclass(slots=True)
@@ -181,7 +205,7 @@ class Tally:
 
     def report(self, whole_calls: Sequence[WholeCall]) -> Report:
         lines = self._lines.values()
-        rows = sorted_rows(Row.of(line.decision, line.calls, line.time_saved) for line in lines)
+        rows = sorted((Row.of(line.decision, line.calls, line.time_saved) for line in lines), key=importance)
         on_gpu = [line for line in lines if line.decision.call.device != "cpu" and line.decision.winner]
         busy = sum(costs.kernel_time(line.decision, line.calls) for line in on_gpu)
         host_bound = busy < _BUSY_SHARE * self.stays.seconds if on_gpu else None

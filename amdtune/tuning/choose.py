@@ -35,6 +35,16 @@ def is_accurate(trial: Trial, tolerances: Sequence[Tolerance]) -> bool:
     )
 
 
+def explained(trials: Iterable[Trial], tolerances: Sequence[Tolerance]) -> list[Trial]:
+    """For a report: with a reason on those that are too inexact."""
+    return [
+        replace(trial, reason=f"its error of {trial.error:.2g} is out of tolerance")
+        if trial.checks and not trial.reason and not is_accurate(trial, tolerances)
+        else trial
+        for trial in trials
+    ]
+
+
 def as_replayed(trial: Trial) -> Trial:
     return replace(trial, time=trial.device_time, stock_time=trial.stock_device_time)
 

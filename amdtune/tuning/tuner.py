@@ -6,8 +6,8 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from tqdm import tqdm
@@ -23,6 +23,8 @@ from amdtune.tuning.budget import Budget, OutOfTime
 from amdtune.tuning.choose import Limits, is_accurate
 from amdtune.tuning.conform import completed
 from amdtune.tuning.race import Race
+
+Noting: TypeAlias = Callable[[Line], contextlib.AbstractContextManager[None]]
 
 logger = logging.getLogger("amdtune")
 
@@ -46,7 +48,10 @@ if sys.platform != "win32":
 class Job:
     """One exact call, to be tuned into a table under a policy's limits."""
 
-    def __init__(self, call: Call, args: Args, table: Table, limits: Limits) -> None:
+    def __init__(self, call: Call, args: Args, table: Table, limits: Limits, noting: Noting | None = None) -> None:
+        """`noting` is entered around each run of a candidate, with the line to store should the process die there.
+        By default that line is left beside the results file."""
+        self._noting = noting
         self.call, self.args, self.table, self.limits = call, args, table, limits
         self.key, self.machine = key_of(call), machine_of(args[0].device)
         self.absent: dict[tuple[str, str], Trial] = {}  # who did not run this time, and why
@@ -92,6 +97,19 @@ class Job:
             if candidate is None:
                 return None
             return completed(self.call, candidate.build(self.expected, *self.args), self.expected, trial.reuses_result)
+
+    def why_outdated(self, trial: Trial) -> str | None:
+        """Why a stored winner is not among today's candidates, unless it only refuses this exact call."""
+        candidates, unusable = offers(trial.backend, self.call.op, self.args, True)
+        versions = {candidate.version for candidate in candidates}
+        measured = {
+            version for backend, _, version in (self.entry.trials if self.entry else ()) if backend == trial.backend
+        }
+        if versions & measured:
+            return None
+        if versions:
+            return f"they were measured with {trial.backend} version {trial.version!r}, not {min(versions)!r}"
+        return f"their winner's backend {trial.backend} is not usable here: {unusable or 'it is not registered'}"
 
     def tune(self, budget: Budget) -> None:
         """Measure what the table lacks. Whatever goes wrong in there is a reason in `absent`, not an exception."""
@@ -165,7 +183,9 @@ class Job:
 
             def running(candidate: Candidate) -> contextlib.AbstractContextManager[None]:
                 bar.update(bar.n < len(candidates))
-                return attempts.noting(self.line(Trial(*candidate.identity, reason="the process died while it ran")))
+                return (self._noting or attempts.noting)(
+                    self.line(Trial(*candidate.identity, reason="the process died while it ran"))
+                )
 
             race = Race(self.call, self.limits, budget, running)
             try:

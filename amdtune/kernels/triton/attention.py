@@ -218,7 +218,8 @@ def schedules(chip: Chip, problem: Problem) -> list[Schedule]:
     query, key, value, mask = problem.folded()[:4]
     queries, keys, size = tokens.bucket(query.shape[2]), tokens.bucket(key.shape[2]), itemsize(query)
     head, value_head = (max(16, next_power_of_2(spec.shape[3])) for spec in (query, value))
-    space = next(found for widest, found in _SPACES[chip.family].items() if widest >= max(head, value_head))
+    value_head = max(head, value_head)  # Triton 3.6 miscompiles a value tile narrower than the key tile, on Hopper
+    space = next(found for widest, found in _SPACES[chip.family].items() if widest >= value_head)
     limits = max(16, next_power_of_2(queries)), max(16, next_power_of_2(keys)), head, value_head
     found = []
     for each in space:

@@ -27,10 +27,26 @@ def _side_stream(device: torch.device) -> Any:
     return stream
 
 
+_undestroyed: list[Any] = []
+
+
+class Graph:
+    """Destroying a graph would ruin a capture that is under way, and the garbage collector may run at any time."""
+
+    def __init__(self) -> None:
+        self.raw = torch.cuda.CUDAGraph()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError, TypeError):  # the interpreter is shutting down
+            _undestroyed.append(self.raw)
+            if not torch.cuda.is_current_stream_capturing():
+                _undestroyed.clear()
+
+
 class Capture:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.graph = torch.cuda.CUDAGraph()
+        self.graph = Graph()
         self.hazards = Hazards(device, self._go_on_eagerly)
         self.reason: str | None = None  # why the graph does not hold the whole call
         self._pool = torch.cuda.graph_pool_handle()
@@ -39,7 +55,7 @@ class Capture:
     def run(self, call: Callable[[], Any]) -> Any:
         """Capture the call and replay it once. Raises Ruined, or the call's own exception."""
         with self._on_side_stream():
-            self.graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            self.graph.raw.capture_begin(self._pool, capture_error_mode="thread_local")
             self._capturing = True
             try:
                 with self.hazards.watching():
@@ -65,12 +81,12 @@ class Capture:
         with _private.unobserved(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Graph is empty")
             try:
-                self.graph.capture_end()
+                self.graph.raw.capture_end()
             except RuntimeError as error:
                 self._recover()
                 raise Ruined(explain(error)) from None
             if replay:
-                self.graph.replay()
+                self.graph.raw.replay()
 
     def _recover(self) -> None:
         _private.abandon_capture_pool(self.device.index, self._pool)

@@ -189,7 +189,7 @@ def _is_observed() -> bool:
     if not (_private.count_function_modes() or _private.count_dispatch_modes()):
         return False
     modes = (*_private.function_modes(), *_private.dispatch_modes())
-    return not all(type(mode) in (FunctionMode, DispatchMode) or _private.must_be_at_bottom(mode) for mode in modes)
+    return not all(type(mode) in (FunctionMode, DispatchMode) or _private.only_sets_device(mode) for mode in modes)
 
 
 def _tune_calls_met_in_capture(entry: Entry, device: torch.device, slot: _Slot) -> bool:

@@ -68,6 +68,7 @@ class Hazards(TorchFunctionMode):
         finally:
             if unused:
                 sys.setprofile(None)
+            del self._stop  # it holds the graph, which must not wait for the garbage collector
 
     def _on_call(self, frame: Any, event: str, function: Any) -> None:
         waits = event == "c_call" and function.__name__ in _private.SYNCHRONISING_BUILTINS
@@ -103,6 +104,8 @@ class Hazards(TorchFunctionMode):
             default = args[0].device if func is Tensor.new_tensor else torch.get_default_device()
             if torch.device(default if kwargs.get("device") is None else kwargs["device"]).type != "cpu":
                 self.stop("it copies Python data to the GPU")
+        elif func in (Tensor.tolist, Tensor.numpy) and not self.is_constant(args[0]):
+            self.stop("it waits for the GPU, to read a tensor's values")
         elif func in _INDEXING and any(isinstance(i, list) for i in (args[1] if type(args[1]) is tuple else args[1:2])):
             self.stop("it indexes with a Python list, which is copied to the GPU")
         return None

@@ -159,7 +159,7 @@ class Replay:
             device.follow_last_replay(self._index)
             if inputs.copied:
                 _private.copy_all(inputs.buffers, [tensors[place] for place in inputs.copied])
-            self._graph.replay()
+            self._graph.raw.replay()
             self.replays += 1
             inputs.write_back(tensors)
             return self._outputs.make(tensors)

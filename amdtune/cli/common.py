@@ -1,0 +1,69 @@
+"""Flags and file handling that several commands share."""
+
+import argparse
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from amdtune.backends import explain
+from amdtune.cache.file import BadLine
+from amdtune.cli.errors import UsageError
+from amdtune.offline.inventory import Inventory, NotOurs
+from amdtune.ops import Tolerance
+from amdtune.scope.policy import Policy, Settings
+from amdtune.scope.report import printable
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def add_limit_flags(parser: argparse.ArgumentParser) -> None:
+    names: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
+    parser.add_argument("--backends", **names, help="allow only these backends, and stock")
+    parser.add_argument("--ops", **names, help="allow only these ops")
+    parser.add_argument("--tolerance", type=float, metavar="RTOL", help="relative to the result's largest element")
+    parser.add_argument("--atol", type=float, help="added to the tolerance")
+    parser.add_argument(
+        "--import", dest="modules", action="append", default=[], metavar="MODULE", help="one that registers candidates"
+    )
+
+
+def policy_of(arguments: argparse.Namespace) -> Policy:
+    for module in arguments.modules:
+        try:
+            sys.path.append(os.getcwd())
+            importlib.import_module(module)
+        except Exception as error:
+            raise UsageError(f"cannot import {module}: {explain(error)}") from None
+    settings: Any = {name: value for name, value in vars(arguments).items() if name in Settings.__annotations__}
+    try:
+        if arguments.atol is not None:
+            settings["tolerance"] = Tolerance(arguments.tolerance or 0.0, arguments.atol)
+        return Policy.parse(settings)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def complain(problem: BadLine | str) -> None:
+    print(printable(str(problem)), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def using(path: Path, verb: str = "read") -> Iterator[None]:
+    """Trouble with the file becomes one clear line."""
+    try:
+        yield
+    except NotOurs as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        raise UsageError(f"cannot {verb} {path}: {error.strerror or error}") from None
+
+
+def read_inventory(path: Path) -> Inventory:
+    with using(path):
+        return Inventory().read(path, complain)

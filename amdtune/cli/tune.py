@@ -1,0 +1,124 @@
+"""Tune the calls in a results file, or in a CSV of TunableOp's, without the model.
+
+It resumes where an earlier run stopped, uses all local GPUs, and runs under torchrun for more machines.
+"""
+
+import argparse
+import contextlib
+import math
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from tqdm import tqdm
+
+from amdtune.cache import Line, default_path, table_at
+from amdtune.cache.file import ResultsFile
+from amdtune.cli import common
+from amdtune.cli.errors import UsageError
+from amdtune.offline import distributed, schedule, tunableop
+from amdtune.offline.inventory import Inventory, NotOurs
+from amdtune.offline.pool import Event, Pool, Task
+from amdtune.offline.worker import Setup
+from amdtune.ops import key_of
+from amdtune.scope.policy import Policy
+from amdtune.scope.report import printable
+
+
+class Work(NamedTuple):
+    out: Path
+    tasks: list[Task]
+    known: list[Line]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument(
+        "--persist", metavar="OUT", help="where results go (default: FILE; for a CSV, the default file)"
+    )
+    parser.add_argument(
+        "--device", action="append", metavar="D", help='"cpu", "cuda" for all GPUs, or "cuda:1"; repeatable'
+    )
+    parser.add_argument("--budget", type=float, default=math.inf, metavar="SECONDS", help="stop after this long")
+    parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for a candidate that hangs")
+    common.add_limit_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    policy, devices = common.policy_of(arguments), _devices(arguments.device)
+    if not arguments.timeout > 0:
+        raise UsageError(f"--timeout is {arguments.timeout}: give seconds, more than 0")
+
+    def new_pool(out: Path) -> Pool:
+        return Pool(Setup(out, policy.rules().limits, arguments.modules), devices, arguments.budget, arguments.timeout)
+
+    if distributed.world_size() == 1:
+        work = _plan(arguments.file, policy, devices)
+        with contextlib.closing(new_pool(work.out)) as pool:
+            return _follow(pool.run(work.tasks), work)
+    with distributed.joined():
+        try:
+            planned = _plan(arguments.file, policy, devices) if distributed.rank() == 0 else None
+        except UsageError:
+            distributed.from_rank_zero(None)
+            raise
+        if (work := distributed.from_rank_zero(planned)) is None:
+            return 2
+        events = distributed.run(work.tasks, work.known, work.out, new_pool)
+        return _follow(events, work) if distributed.rank() == 0 else len(list(events))
+
+
+def _devices(names: list[str] | None) -> list[torch.device]:
+    local = schedule.local_devices()
+    for name in names or ():
+        if not any(name in (str(device), device.type) for device in local):
+            raise UsageError(f"there is no device {name!r} here. Choose from: {', '.join(map(str, local))}")
+    chosen = [device for device in local if not names or str(device) in names or device.type in names]
+    gpus = [device for device in chosen if device.type != "cpu"]
+    if gpus and distributed.world_size() > 1:  # the ranks on one machine share its GPUs out
+        rank, ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return [*(gpus[rank::ranks] or [gpus[rank % len(gpus)]]), *chosen[len(gpus) :]]
+    return chosen
+
+
+def _plan(source: Path, policy: Policy, devices: list[torch.device]) -> Work:
+    with common.using(source):
+        try:
+            inventory = Inventory().read(source, common.complain)
+            calls, out = inventory.calls(), policy.persist or source.resolve()
+        except NotOurs:
+            inventory = Inventory()
+            calls, out = tunableop.read(source, common.complain), policy.persist or default_path()
+    in_place = out.exists() and out.samefile(source) and bool(inventory.calls())
+    target = inventory if in_place else common.read_inventory(out) if out.exists() else Inventory()
+    with common.using(out, "write"), ResultsFile(out).lock():
+        out.open("ab").close()
+    if uncounted := inventory.counts - target.counts:  # so that OUT can be shown, and tuned again, by itself
+        table_at(out).add(replace(inventory.records[call], count=count) for call, count in uncounted.items())
+    allowed = {call: count for call, count in calls.items() if policy.ops is None or call.op in policy.ops}
+    return Work(out, schedule.tasks_for(allowed, dict.fromkeys(each.type for each in devices)), list(target.lines()))
+
+
+def _follow(events: Iterable[Event], work: Work) -> int:
+    states: Counter[str] = Counter()
+    total, status = sum(len(task.calls) for task in work.tasks), 0
+    with tqdm(total=total, unit="call", disable=None) as bar:
+        try:
+            for call, state, message in events:
+                if message:
+                    bar.write(printable(f"{'skipped ' * (state == 'skipped')}{key_of(call)}: {message}"), sys.stderr)
+                if state:
+                    states[state] += 1
+                    bar.update()
+        except KeyboardInterrupt:
+            status = 130
+    left = total - states["tuned"] - states["known"] - states["skipped"]
+    counts = f"{states['tuned']} tuned, {states['known']} already known, {states['skipped']} skipped"
+    rest = f", {left} left: run the command again to go on" if left else ""
+    print(printable(f"{total} calls: {counts}{rest}. Results are in {work.out}"))
+    return status

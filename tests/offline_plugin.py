@@ -1,0 +1,27 @@
+"""Candidates for `amdtune tune --import`. They exist only in its workers, whose timer they replace."""
+
+import multiprocessing
+import os
+import time
+
+import torch.nn.functional as F
+
+import amdtune
+from amdtune.tuning import timing
+from tests.fakes import Fakes
+
+KERNELS = {
+    "quick": F.linear,
+    "slow": lambda *args: time.sleep(0.01) or F.linear(*args),
+    "crashes": lambda *args: os.abort(),
+    "hangs": lambda *args: time.sleep(3600),
+}
+
+if multiprocessing.parent_process():
+    fakes = Fakes()
+    timing.timer_for = lambda *_: fakes.timer
+    for backend, kernel in KERNELS.items():
+        fakes.add(fn=kernel, backend=backend, name="kernel")
+else:  # the command checks backends' names
+    for backend in KERNELS:
+        amdtune.register("scaled_mm", print, backend=backend, supports=lambda *_: False)

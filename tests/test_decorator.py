@@ -1,0 +1,235 @@
+"""Decorated functions and modules, and the race between the forms of a whole call."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import amdtune
+from amdtune import _private
+from amdtune.intercept.frame import CURRENT
+from amdtune.tuning import timing
+from tests.fakes import only_row
+
+x, w = torch.randn(4, 8), torch.randn(6, 8)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 6)
+
+    def forward(self, x, scale=1.0):
+        return self.layer(x) * scale
+
+
+def test_functions_methods_and_classes(fakes):
+    fakes.add()
+
+    @amdtune.tuned
+    def function(x):
+        """Its own words."""
+        return F.linear(x, w)
+
+    class WithMethod(Net):
+        @amdtune.tuned(backends=["fake"])
+        def forward(self, x):
+            return self.layer(x)
+
+    @amdtune.tuned
+    class WholeClass(Net):
+        pass
+
+    for decorated in (function, WithMethod(), WholeClass()):
+        decorated(x)
+        assert only_row(decorated).backend == "fake"
+    assert function.__doc__ == "Its own words."
+    assert only_row(WholeClass).calls == 1
+    with pytest.raises(ValueError, match="Net is not decorated"):
+        amdtune.report(Net())
+    with pytest.raises(TypeError, match="keywords"):
+        amdtune.tuned(["torch"])
+
+
+def test_a_decorated_module_is_the_same_object(fakes):
+    model = Net()
+    keys, signature = list(model.state_dict()), inspect.signature(model.forward)
+    assert amdtune.tuned(model) is model
+    assert isinstance(model, Net)
+    assert (type(model).__name__, list(model.state_dict())) == ("Net", keys)
+    assert inspect.signature(model.forward) == signature
+    assert "_amdtune_account" not in vars(Net())
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), lambda m: m._replicate_for_data_parallel()],
+)
+def test_copies_stay_tuned_and_use_their_own_weights(fakes, duplicate):
+    fake, model = fakes.add(), amdtune.tuned(Net(), backends=["fake"])
+    model(x)
+    other = duplicate(model)
+    other._modules = {"layer": nn.Linear(8, 6)}
+    calls = fake.calls
+    assert torch.equal(other(x), other.layer(x))
+    assert fake.calls == calls + 1
+
+
+def test_a_forward_on_the_instance_is_covered(fakes):
+    model = Net()
+    model.forward = lambda x: F.linear(x, w)
+    amdtune.tuned(amdtune.tuned(model, backends=["stock"]))(x)
+    assert only_row(model).op == "linear"
+
+
+@pytest.mark.parametrize("target", [Net, lambda: lambda x: F.linear(x, w)])
+def test_decorating_again_replaces_the_policy(fakes, target):
+    fakes.add()
+    decorated = amdtune.tuned(amdtune.tuned(target(), backends=["stock"]), backends=["fake"])
+    decorated(x)
+    assert only_row(decorated).backend == "fake"
+
+
+@pytest.fixture
+def whole_calls(monkeypatch):
+    """A whole call takes the seconds that this dict gives for its form."""
+    seconds = {}
+
+    def time_whole_call(run):
+        result, entry = run()
+        rules = entry.routes.rules
+        form = "channels_last" if not rules.keep_strides else "intercept" if entry.stay.function_calls else "stock"
+        seconds["timed"] = seconds.get("timed", 0) + 1
+        return (result, entry), seconds[form]
+
+    monkeypatch.setattr(timing, "time_whole_call", time_whole_call)
+    return seconds
+
+
+def counting_function(**policy):
+    runs = []
+
+    def function(x):
+        runs.append(bool(_private.function_modes()))
+        return F.linear(x, w)
+
+    return amdtune.tuned(function, **policy), runs
+
+
+def test_with_no_winner_it_steps_aside_after_one_call(fakes):
+    function, runs = counting_function()
+    for _ in range(3):
+        function(x)
+    assert runs == [True, False, False]
+    assert "stepped aside" in str(amdtune.report(function))
+    fakes.add()
+    function(x)
+    assert only_row(function).backend == "fake"
+
+
+@pytest.mark.parametrize(
+    ("intercepted", "form"), [(0.5, "intercept"), (0.9, "intercept"), (0.99, "stock"), (2, "stock")]
+)
+def test_interception_must_pay_for_itself(fakes, whole_calls, intercepted, form):
+    fakes.add()
+    whole_calls.update(stock=1, intercept=intercepted)
+    function, runs = counting_function()
+    for _ in range(20):
+        torch.testing.assert_close(function(x), F.linear(x, w))
+    assert len(runs) == 20
+    assert set(runs[12:]) == {form == "intercept"}
+    (verdict,) = amdtune.report(function).whole_calls
+    assert (verdict.form, verdict.times) == (form, {"stock": 1, "intercept": intercepted})
+
+    timed = whole_calls["timed"]
+    for on_miss, later in [
+        ("tune", form == "intercept"),
+        ("stock", form == "intercept"),
+        ("record", True),
+        ("error", True),
+    ]:
+        function, runs = counting_function(on_miss=on_miss)
+        for _ in range(3):
+            function(x)
+        assert runs == [True, later, later]
+    assert whole_calls["timed"] == timed
+
+
+def test_calls_whose_shapes_always_change_settle(fakes, whole_calls):
+    fakes.add()
+    whole_calls.update(stock=1, intercept=2)
+    function, runs = counting_function()
+    for rows in range(100, 200):
+        function(torch.randn(rows, 8))
+    assert not any(runs[-40:])
+
+
+def test_scopes_inside_a_call_that_stepped_aside_keep_their_meaning(fakes):
+    allowed, forbidden = fakes.add("gelu"), fakes.add("gelu", cost=0.1, backend="other")
+
+    @amdtune.tuned(backends=["fake"])
+    def function(x):
+        stepped_aside = not _private.function_modes()
+        with amdtune.tuned():
+            F.gelu(x)
+        return stepped_aside
+
+    assert not function(x)
+    calls = allowed.calls
+    assert function(x)
+    assert (allowed.calls, forbidden.calls) == (calls + 1, 0)
+
+
+def convnet():
+    return nn.Sequential(nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 3)).eval()
+
+
+@pytest.mark.parametrize("flows", [True, False])
+def test_channels_last_is_chosen_for_the_whole_chain(fakes, whole_calls, flows):
+    whole_calls.update(stock=1, intercept=1, channels_last=0.5 if flows else 2)
+    stock, image = convnet(), torch.randn(2, 4, 12, 12)
+    model, layouts = amdtune.tuned(copy.copy(stock), keep_strides=False), []
+    for _ in range(12):
+        model(image)
+    for layer in stock:
+        layer.register_forward_hook(lambda _, __, out: layouts.append(out.stride(1) == 1))
+    stock[0].weight.data.mul_(2)
+    result = model(image)
+    assert layouts == [flows] * 4
+    assert all(parameter.is_contiguous() for parameter in model.parameters())
+    torch.testing.assert_close(result, stock(image))
+
+
+@pytest.mark.parametrize("norm_cost", [0.1, 5])
+def test_a_with_block_keeps_channels_last_only_if_the_chain_gains(fakes, monkeypatch, norm_cost):
+    """Convolutions are a little faster in channels-last; the norm is much faster or much slower."""
+    from amdtune.ops import OPS
+
+    def costing(op, in_channels_last):
+        stock = OPS[op].stock
+
+        def run(x, *args):
+            if x.stride(1) == 1:
+                fakes.clock.timing = timing.Timing(0, in_channels_last * 1e-3)
+            return stock(x, *args)
+
+        monkeypatch.setattr(OPS[op], "stock", run)
+
+    costing("conv2d", 0.9)
+    costing("group_norm", norm_cost)
+    model, image, layouts = convnet(), torch.randn(2, 4, 12, 12), []
+    for _ in range(3):
+        with amdtune.tuned(keep_strides=False, backends=["hip"]):
+            layouts.append(model(image).stride(1) == 1)
+            assert CURRENT.get().kind == "function"
+    assert layouts == [True, norm_cost < 1, norm_cost < 1]
