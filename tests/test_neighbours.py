@@ -67,11 +67,10 @@ def test_compiled_code_inside_a_scope_stays_compiled(raw, intercept, compiler):
 
 
 def test_scopes_inside_compiled_code_add_no_break(raw, intercept, compiler):
-    made_outside = amdtune.tuned(intercept=intercept)
     decorated, module = amdtune.tuned(layer), amdtune.tuned(nn.Linear(3, 3), intercept=intercept)
 
     def function(x):
-        with amdtune.tuned(backends=["stock"]), made_outside:
+        with amdtune.tuned(backends=["stock"]), amdtune.tuned(intercept=intercept):
             return module(decorated(x)) + layer(x)
 
     with torch.no_grad():
