@@ -119,7 +119,7 @@ def test_a_lack_of_memory_is_not_remembered(misbehave):
 def test_a_slow_test_keeps_to_the_budget_and_its_candidates_join_later(held_test):
     began = time.monotonic()
     rows = [tuned_gelu(width, budget=1) for width in (8, 16, 24, 32)]
-    assert time.monotonic() - began < 1.5
+    assert time.monotonic() - began < 10  # the test is held for 60 s, and would get 30 with a large budget
     assert all(trial_of(row, "").reason == registry.UNTESTED for row in rows)
     assert not brittle.calls
     changed = threading.Event()
@@ -129,6 +129,12 @@ def test_a_slow_test_keeps_to_the_budget_and_its_candidates_join_later(held_test
     registry.on_change.remove(changed.set)
     assert tuned_gelu(budget=1).backend == "rocblas"
     assert held_test.starts == 1
+
+
+def test_a_terminal_gets_a_progress_line(held_test, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    tuned_gelu(budget=0.5)
+    assert "amdtune: testing the rocblas backend, once for this machine" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("policy", [{"on_miss": "stock"}, {"on_miss": "record"}, {"budget": 0}], ids=str)

@@ -1,5 +1,6 @@
 """A backend's one self-test on a machine: starting it in the background, waiting a little, and its verdict."""
 
+import functools
 import hashlib
 import logging
 import threading
@@ -22,12 +23,19 @@ from amdtune.kernels.chip import chip_of
 logger = logging.getLogger("amdtune")
 
 PATIENCE_SECONDS = 30.0  # from its start. A test that takes longer is building, and its candidates join later
-_REVISION = 1  # raise it when the cases or the families change
+
+
+@functools.cache
+def _our_code() -> str:
+    """A verdict is on our adapters and cases as much as on the library, and must not outlive them."""
+    package = Path(__file__).parents[2]
+    files = sorted([*package.glob("backends/**/*.py"), *package.glob("offline/*cases.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def journal_path(backend: str, version: str, device: torch.device) -> Path:
     chip = chip_of(device)
-    identity = _REVISION, version, chip.arch, chip.cus, str(torch.__version__), torch.version.hip, torch.version.cuda
+    identity = _our_code(), version, chip.arch, chip.cus, str(torch.__version__), torch.version.hip, torch.version.cuda
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     return platformdirs.user_cache_path("amdtune") / "selftest" / f"{backend}-{digest}.jsonl"
 
