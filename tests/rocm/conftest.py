@@ -13,6 +13,8 @@ from tests.fakes import ROOT
 @pytest.fixture(scope="session")
 def hipcc():
     """Runs the compiler on host code, and fails the test with its errors."""
+    if os.environ.get("AMDTUNE_TEST_ROCM") != "1":
+        pytest.skip("takes minutes: run `tox -e rocm`, or set AMDTUNE_TEST_ROCM=1")
     rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
     compiler = shutil.which("hipcc") or shutil.which("hipcc", path=f"{rocm}/bin")
     if not compiler:
