@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _C: Any = torch._C
 _torch: Any = torch
 aten: Any = torch.ops.aten
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
 # Operators beneath the public functions. None where this torch has no such operator.
 
@@ -117,6 +118,9 @@ class QuietDispatchMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
@@ -155,8 +159,8 @@ def is_being_traced() -> bool:
         torch.compiler.is_compiling()
         or _C._is_tracing()
         or _C._are_functorch_transforms_active()
-        or _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
-        or any(mode.is_infra_mode() for mode in dispatch_modes())
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or (_C._len_torch_dispatch_stack() and any(mode.is_infra_mode() for mode in dispatch_modes()))
     )
 
 
@@ -200,6 +204,11 @@ def reduced_fp32(library: str, op: str) -> bool:
     if library == "cuda":
         return bool(_C._get_cublas_allow_tf32() if op == "matmul" else _C._get_cudnn_allow_tf32())
     return op == "matmul" and torch.get_float32_matmul_precision() == "medium"
+
+
+def fp32_precision_reader(library: str, op: str) -> Callable[[], Any]:
+    """Changes its answer whenever `reduced_fp32` does, at half the cost."""
+    return functools.partial(getattr(_C, "_get_fp32_precision_getter", reduced_fp32), library, op)
 
 
 def set_reduced_fp32(library: str, op: str, reduced: bool) -> None:

@@ -227,7 +227,10 @@ def test_a_hundred_thousand_shapes_stay_in_bounded_memory(fakes):
             F.silu(memory[:width] if width < 200 else memory.as_strided((1 + width % 3, 1), (width // 3, width)))
         entry = frame.CURRENT.get()
         assert len(entry.counts) <= frame.MAX_DISTINCT_CALLS + 1
-        assert sum(map(len, entry.routes.by_fingerprint.values())) <= routes.MAX_ROUTES
+        assert (
+            sum(len(alike) for pattern in entry.routes.patterns.values() for alike in pattern.routes.values())
+            <= routes.MAX_ROUTES
+        )
     report = scope.report()
     assert len(report.rows) == frame.MAX_DISTINCT_CALLS
     assert sum(row.calls for row in report.rows) + report.unlisted_calls == 100_000

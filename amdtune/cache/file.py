@@ -71,7 +71,7 @@ class ResultsFile:
     def rewind(self) -> None:
         self._stamp: tuple[int, int, int] | None = None
         self._offset = self._lines_read = self.line_number = 0
-        self._tail = b""
+        self._tail = self.text = b""  # `text` and `line_number` are those of the line last read
         self._has_text = self._has_our_line = False
 
     @property
@@ -117,7 +117,7 @@ class ResultsFile:
                     yield item
 
     def _parse(self, raw: bytes, too_long: bool) -> Line | BadLine | None:
-        text = raw.removeprefix(codecs.BOM_UTF8).strip()
+        self.text = text = raw.removeprefix(codecs.BOM_UTF8).strip()
         if not text:
             return None
         self._has_text = True

@@ -5,16 +5,18 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import platformdirs
 
-from amdtune.cache.file import BadLine, ResultsFile
+from amdtune.cache.file import BadLine, ResultsFile, decode
 from amdtune.cache.records import STOCK, Identity, Line, Machine, Trial, Verdict
 from amdtune.ops import Call, TensorSpec
+
+Place: TypeAlias = tuple[Machine, str]
 
 
 def cache_folder() -> Path:
@@ -50,6 +52,39 @@ class Entry:
         return Entry(self.call, self.result or line.result, trials)
 
 
+@functools.lru_cache(maxsize=256)
+def _entry_in(text: bytes) -> Entry:
+    line = decode(text)
+    assert line.call is not None
+    return Entry(line.call).updated(line)
+
+
+class Entries(Mapping[Place, Entry]):
+    """Lines from the file stay text until they are asked for: most never are, and text takes a third of the memory."""
+
+    def __init__(self) -> None:
+        self._items: dict[Place, Entry | bytes] = {}
+
+    def __getitem__(self, place: Place) -> Entry:
+        item = self._items[place]
+        if isinstance(item, Entry):
+            return item
+        return _entry_in(item)
+
+    def __iter__(self) -> Iterator[Place]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def add(self, place: Place, line: Line, text: bytes | None) -> None:
+        assert line.call is not None
+        if text and place not in self._items:
+            self._items[place] = text
+        else:
+            self._items[place] = (self.get(place) or Entry(line.call)).updated(line)
+
+
 class Watcher(Protocol):
     def forget(self, key: str | None = None) -> None:
         """Drop what was concluded from this key's trials, or from all."""
@@ -60,12 +95,12 @@ class Table:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.entries: dict[tuple[Machine, str], Entry] = {}
-        self.verdicts: dict[tuple[Machine, str], Verdict] = {}
+        self.entries = Entries()
+        self.verdicts: dict[Place, Verdict] = {}
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self.lock = threading.RLock()
         self._file = ResultsFile(path) if path else None
-        self._machines: set[Machine] = set()
+        self._machines: dict[Machine, Machine] = {}  # one object for all the lines of each
         self._unsaved: list[Line] = []
         self._warned: set[str] = set()
 
@@ -126,7 +161,7 @@ class Table:
                 if isinstance(item, BadLine):
                     first_bad, bad_lines = first_bad or item, bad_lines + 1
                 else:
-                    self._apply(item)
+                    self._apply(item, file.text)
         except OSError as error:
             self.warn_once("read", f"cannot read {file.path} ({error}). Results stay in memory.")
             return False
@@ -138,19 +173,17 @@ class Table:
 
     def _start_over(self, file: ResultsFile) -> None:
         file.rewind()
-        self.entries, self.verdicts = {}, {}
+        self.entries, self.verdicts = Entries(), {}
         for watcher in list(self.watchers):
             watcher.forget()
         for line in self._unsaved:
             self._apply(line)
 
-    def _apply(self, line: Line) -> None:
+    def _apply(self, line: Line, text: bytes | None = None) -> None:
         if line.verdict:
             self.verdicts[line.machine, line.key] = line.verdict
         if line.call and line.trials:
-            self._machines.add(line.machine)
-            entry = self.entries.get((line.machine, line.key)) or Entry(line.call)
-            self.entries[line.machine, line.key] = entry.updated(line)
+            self.entries.add((self._machines.setdefault(line.machine, line.machine), line.key), line, text)
             for watcher in list(self.watchers):
                 watcher.forget(line.key)
 

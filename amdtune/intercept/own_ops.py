@@ -1,5 +1,7 @@
 """The way into the lookup for amdtune's own functions, which are no operators of torch's."""
 
+from typing import cast
+
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_unary
@@ -14,18 +16,15 @@ def call(op: Op, input: Tensor) -> Tensor:
     """Run an op whose `stock` function is one of its spellings. Other modes and subclasses see plain PyTorch."""
     if is_dynamo_compiling() or type(input) is not Tensor:
         return op.stock(input)
-    result: Tensor
     if has_torch_function_unary(input) and [type(mode) for mode in _private.function_modes()[-1:]] == [FunctionMode]:
-        result = handle_torch_function(op.stock, (input,), input)
-        return result
+        return handle_torch_function(op.stock, (input,), input)
     modes = _private.dispatch_modes()
     if len(modes) == 1 and type(modes[0]) is DispatchMode and not input.requires_grad:
         frame = modes[0].current_frame()
         if frame is not None and frame.kind == "dispatch":
             _private.set_dispatch_modes([])
             try:
-                result = route_call(frame, SPELLINGS[op.stock], op.stock, (input,), {})
-                return result
+                return cast(Tensor, route_call(frame, SPELLINGS[op.stock], op.stock, (input,), {}))
             finally:
                 _private.set_dispatch_modes(modes)
     return op.stock(input)

@@ -1,7 +1,7 @@
 """The first sight of an exact call: recognise it, tune it if the policy says so, and make its route."""
 
 import logging
-import operator
+import numbers
 import time
 import warnings
 import weakref
@@ -18,7 +18,7 @@ from amdtune.cache import Trial
 from amdtune.cache.recorder import recorder_for
 from amdtune.intercept import switch
 from amdtune.intercept.frame import CURRENT, MAX_DISTINCT_CALLS, Decision, Frame, UntunedError
-from amdtune.intercept.routes import Route
+from amdtune.intercept.routes import Route, picker
 from amdtune.ops import Args, Bound, Spelling, autocast, describe, obstacle_to, stock_of
 from amdtune.ops.base import switches_of
 from amdtune.ops.spec import ALIGNMENT
@@ -31,6 +31,7 @@ from amdtune.tuning.race import is_out_of_memory
 logger = logging.getLogger("amdtune")
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_COMPARABLE = (type(None), numbers.Number, str, torch.dtype)
 _UNSET: Any = object()
 _CALLS_BETWEEN_SAVES = 1024
 _MET_IN_CAPTURE = "it was first met during graph capture: run it once before capturing"
@@ -47,11 +48,11 @@ def resolve(
     func: Any,
     args: Any,
     kwargs: dict[str, Any],
-    values: Sequence[Any],
-    fingerprint: Hashable,
+    values: tuple[Any, ...],
+    pattern_key: Hashable,
     stale: Route | None,
 ) -> Any:
-    """Run a call that has no route. `values` are its arguments with lists flattened."""
+    """Run a call that has no route. `values` are all its arguments in a row."""
     tensors = [value for value in values if isinstance(value, Tensor)]
     same_state = _private.global_state_guard()  # out here: whether function modes are on is part of that state
     with _private.without_function_modes():
@@ -61,7 +62,7 @@ def resolve(
         return func(*args, **kwargs)
     allowed = frame.routes.rules.ops
     if bound is None or (allowed is not None and bound.op.name not in allowed):
-        frame.routes.add(fingerprint, route, stale)
+        frame.routes.add(pattern_key, values, route, stale)
         return func(*args, **kwargs)
     sight = _Sight(frame, route, spelling, bound, tensors, partial(func, *args, **kwargs))
     began = time.perf_counter()
@@ -69,7 +70,7 @@ def resolve(
     frame.resolving += time.perf_counter() - began
     frame.sights += 1
     if sight.is_final and not switch.is_off():
-        frame.routes.add(fingerprint, route, stale)
+        frame.routes.add(pattern_key, values, route, stale)
     frame.counts[route.decision] += 1
     if len(frame.counts) > MAX_DISTINCT_CALLS:
         frame.spill()
@@ -82,9 +83,11 @@ def _blank_route(values: Sequence[Any], tensors: Sequence[Tensor], same_state: C
         return None
     if not all(type(t) in _PLAIN and _private.has_plain_memory(t) and t.device == tensors[0].device for t in tensors):
         return None
-    if any(isinstance(item, Tensor) for value in values if isinstance(value, tuple) for item in value):
-        return None  # the fingerprint would keep it alive
-    return Route(_private.tensor_guard(tensors), same_state, misalignment(tensors), (), None, None)
+    items = (item for value in values for item in (value if isinstance(value, (list, tuple)) else [value]))
+    others = [item for item in items if not isinstance(item, _COMPARABLE)]
+    if list(map(id, others)) != list(map(id, tensors)):  # such as a symbolic size, or a tensor inside a tuple
+        return None
+    return Route(_private.tensor_guard(tensors), None, same_state, misalignment(tensors), (), None, None)
 
 
 def _recognise(spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Bound | None:
@@ -131,7 +134,7 @@ class _Sight:
         with _private.unobserved():
             args = autocast.cast(self.bound.args, self.dtype)
             call = describe(op, args, self.rules.keep_strides, self.wants_statistics)
-            readers = [each.read for each in switches_of(op, args[0]) if not each.guarded]
+            readers = [each.peek for each in switches_of(op, args[0]) if each.peek]
         if self.dtype is not None:
             readers.append(partial(torch.get_autocast_dtype, self.device.type))
         route.switches = [(read, read()) for read in readers]
@@ -261,17 +264,18 @@ class _Sight:
         self.route.switches = [*self.route.switches, (_private.in_forward_ad, False)]
         return kernel(*args)
 
-    def _caller(self, kernel: Kernel, op_args: Args) -> Callable[[list[Tensor], Any, Any], Any]:
+    def _caller(self, kernel: Kernel, op_args: Args) -> Callable[[tuple[Tensor, ...], Any, Any], Any]:
         """How later calls reach the kernel. It keeps no tensor."""
         places = {id(tensor): place for place, tensor in enumerate(self.tensors)}
         if len(places) < len(self.tensors) or any(isinstance(a, Tensor) and id(a) not in places for a in op_args):
             bind, dtype = self.spelling.bind, self.dtype
             return lambda _, args, kwargs: kernel(*autocast.cast(bind(*args, **_without_empty_out(kwargs)).args, dtype))
-        scalars = [None if isinstance(arg, Tensor) else arg for arg in op_args]
-        if len(op_args) == 1:
-            return lambda tensors, _, __: kernel(tensors[0])
-        arrange = operator.itemgetter(*(places.get(id(arg), len(places) + at) for at, arg in enumerate(op_args)))
-        return lambda tensors, _, __: kernel(*arrange(tensors + scalars))  # type: ignore[operator]
+        scalars = tuple(None if isinstance(arg, Tensor) else arg for arg in op_args)
+        order = [places.get(id(arg), len(places) + at) for at, arg in enumerate(op_args)]
+        if order == list(range(len(places))):  # the op's arguments are the call's tensors
+            return lambda tensors, _, __: kernel(*tensors)
+        arrange = picker(order)
+        return lambda tensors, _, __: kernel(*arrange(tensors + scalars))
 
 
 def _run_without_autocast(kernel: Kernel, *args: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Routes: for each exact call seen under a set of rules, what to run."""
 
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -16,50 +17,76 @@ from amdtune.intercept.frame import Decision, Frame, Rules
 from amdtune.ops import Call
 
 MAX_ROUTES = 8192
+_MOST_ALIKE = 64  # routes that only their guards tell apart
 
 
 @dataclass(eq=False, slots=True)
 class Route:
     matches: Callable[..., bool]  # of the call's tensors
+    scalars: Any  # its other arguments
     same_state: Callable[[], bool]
     misalignment: Any  # 0, or each tensor's
     switches: Sequence[tuple[Callable[[], Any], Any]]  # readers, and what they must return
     key: str | None
     decision: Decision | None
-    run: Callable[[list[Tensor], Any, Any], Any] | None = None  # of tensors, args and kwargs; None for stock
+    run: Callable[[tuple[Tensor, ...], Any, Any], Any] | None = None  # of tensors, args and kwargs; None for stock
     is_stale_in: Callable[[Frame], bool] | None = None  # set where another scope could still tune the call
 
 
+def picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Takes these items from a tuple, as a tuple."""
+    first = places[0] if places else 0
+    if list(places) == list(range(first, first + len(places))):
+        return operator.itemgetter(slice(first, first + len(places)))
+    return operator.itemgetter(*places)
+
+
+class Pattern:
+    """The calls of one spelling that have the same types of arguments and the same keywords."""
+
+    __slots__ = ("routes", "scalars_of", "second", "tensors_of")
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        places = [place for place, value in enumerate(values) if isinstance(value, Tensor)]
+        self.tensors_of, self.second = picker(places), min(1, len(places) - 1)
+        self.scalars_of = picker([place for place in range(len(values)) if place not in places])
+        self.routes: dict[int, tuple[Route, ...]] = {}  # by a blend of two tensors' sizes, as in `route_call`
+
+
 class Routes:
-    """A cache in front of the table. Lookups take no lock: a fingerprint's tuple is replaced, never changed."""
+    """A cache in front of the table. Lookups take no lock: a tuple of routes is replaced, never changed."""
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.table = table_at(rules.persist)
-        self.by_fingerprint: dict[Hashable, tuple[Route, ...]] = {}
+        self.patterns: dict[Hashable, Pattern] = {}
         self.rehearsed: set[tuple[Call, Identity]] = set()  # winners that may be launched first during capture
-        self._by_key: dict[str | None, set[Hashable]] = {}
+        self._by_key: dict[str | None, set[tuple[Pattern, int]]] = {}
         self._size = 0
         self._lock = threading.RLock()
         with self.table.lock:
             self.table.watchers.add(self)
         _all.add(self)
 
-    def add(self, fingerprint: Hashable, route: Route, replacing: Route | None) -> None:
+    def add(self, pattern_key: Hashable, values: tuple[Any, ...], route: Route, replacing: Route | None) -> None:
         with self._lock:
             if self._size >= MAX_ROUTES:
                 self.forget()
-            others = (other for other in self.by_fingerprint.get(fingerprint, ()) if other is not replacing)
-            self.by_fingerprint[fingerprint] = (route, *others)
-            self._by_key.setdefault(route.key, set()).add(fingerprint)
+            pattern = self.patterns.get(pattern_key) or self.patterns.setdefault(pattern_key, Pattern(values))
+            tensors = pattern.tensors_of(values)
+            sizes = tensors[0].numel() + 3 * tensors[pattern.second].numel()
+            route.scalars = tuple(list(each) if type(each) is list else each for each in pattern.scalars_of(values))
+            others = [other for other in pattern.routes.get(sizes, ()) if other is not replacing]
+            pattern.routes[sizes] = (route, *others[:_MOST_ALIKE])
+            self._by_key.setdefault(route.key, set()).add((pattern, sizes))
             self._size += 1
 
     def forget(self, key: str | None = None) -> None:
         with self._lock:
             if key is None:
-                self.by_fingerprint, self._by_key, self._size = {}, {}, 0
-            for fingerprint in self._by_key.pop(key, ()):
-                self.by_fingerprint[fingerprint] = tuple(r for r in self.by_fingerprint[fingerprint] if r.key != key)
+                self.patterns, self._by_key, self._size = {}, {}, 0
+            for pattern, sizes in self._by_key.pop(key, ()):
+                pattern.routes[sizes] = tuple(route for route in pattern.routes[sizes] if route.key != key)
 
 
 _all: weakref.WeakSet[Routes] = weakref.WeakSet()

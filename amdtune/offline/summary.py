@@ -34,15 +34,17 @@ def summarise(inventory: Inventory, limits: Limits) -> list[Listed]:
     listed = []
     for call, count in inventory.calls().items():
         key = key_of(call)
-        for machine_or_none, entry_or_none in tuned[key, call.device] or [(None, None)]:
-            decision = _decision(call, entry_or_none, limits)
-            listed.append(Listed(Row.of(decision, count, costs.time_saved(decision, count)), key, machine_or_none))
+        for machine, entry in tuned[key, call.device]:
+            decision = _decision(call, entry, limits)
+            listed.append(Listed(Row.of(decision, count, costs.time_saved(decision, count)), key, machine))
+        if not tuned[key, call.device]:
+            listed.append(Listed(Row.of(Decision(call), count, 0.0), key, None))
     return sorted(listed, key=lambda each: importance(each.row))
 
 
-def _decision(call: Call, entry: Entry | None, limits: Limits) -> Decision:
-    if not (entry and entry.stock and entry.result):
-        return Decision(call, trials=tuple(entry.trials.values()) if entry else ())
+def _decision(call: Call, entry: Entry, limits: Limits) -> Decision:
+    if not (entry.stock and entry.result):
+        return Decision(call, trials=tuple(entry.trials.values()))
     latest = {trial.identity[:2]: trial for trial in entry.trials.values() if limits.allows(trial.backend)}.values()
     tolerances = limits.tolerances_for(call, entry.result)
     winner = next(iter(winners(latest, limits, tolerances)), entry.stock)

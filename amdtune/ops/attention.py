@@ -90,7 +90,7 @@ class Attention(Op):
         return [*switches.ATTENTION, reduced] if reduced and dtype == torch.float32 else switches.ATTENTION
 
     def work(self, *specs: Any) -> int:
-        return math.prod([2, *specs[0].shape, specs[1].shape[-2]])  # type: ignore[no-any-return]
+        return math.prod([2, *specs[0].shape, specs[1].shape[-2]])
 
 
 def _stock(

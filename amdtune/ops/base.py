@@ -112,17 +112,22 @@ class Spelling:
     # An operator that also returns what backward needs names the public function that drops those results.
     inside: str | None = None
     stock_only: str | None = None  # why no winner may serve it
+    takes_tensor_lists: bool = False
 
 
 SPELLINGS: dict[Any, Spelling] = {}
 
 
-def spells(*callables: Any, inside: str | None = None) -> Callable[[Callable[..., Bound]], Callable[..., Bound]]:
+def spells(
+    *callables: Any, inside: str | None = None, takes_tensor_lists: bool = False
+) -> Callable[[Callable[..., Bound]], Callable[..., Bound]]:
     """Register the decorated binder for these callables. An aten packet stands for its default overload too."""
 
     def register(bind: Callable[..., Bound]) -> Callable[..., Bound]:
         for func in filter(None, callables):
-            SPELLINGS[func] = SPELLINGS[getattr(func, "default", func)] = Spelling(bind, inside)
+            SPELLINGS[func] = SPELLINGS[getattr(func, "default", func)] = Spelling(
+                bind, inside, takes_tensor_lists=takes_tensor_lists
+            )
         return bind
 
     return register

@@ -85,7 +85,7 @@ class Conv(Op):
         return x.ndim == weight.ndim > 3 and weight.shape[0] > 1 and not (x.is_cpu and x.element_size() == 2)
 
     def work(self, *specs: Any) -> int:
-        return math.prod([*self.result_shape(*specs), *specs[1].shape[1:]])  # type: ignore[no-any-return]
+        return math.prod([*self.result_shape(*specs), *specs[1].shape[1:]])
 
 
 CONVS = {1: Conv("conv1d", F.conv1d), 2: Conv("conv2d", F.conv2d), 3: Conv("conv3d", F.conv3d)}

@@ -68,7 +68,7 @@ def _scaled_mm(
     return Bound(SCALED_MM, (input, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum))
 
 
-@spells(*_private.scaled_mm_v2_spellings)  # what torch.nn.functional.scaled_mm calls
+@spells(*_private.scaled_mm_v2_spellings, takes_tensor_lists=True)  # what torch.nn.functional.scaled_mm calls
 def _scaled_mm_v2(
     input: Tensor,
     mat2: Tensor,

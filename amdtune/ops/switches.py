@@ -19,18 +19,16 @@ class Switch:
     read: Callable[[], Any]
     write: Callable[[Any], object]  # only for a process of our own, which rebuilds a recorded call
     default: bool | str
-    guarded: bool = False  # `_private.global_state_guard` watches it, so a hit need not read it
+    # What a hit calls to see that the switch is unchanged. None if `_private.global_state_guard` watches it.
+    peek: Callable[[], Any] | None
 
     def value(self) -> bool | str:
         value = self.read()
         return value if isinstance(value, (bool, str)) else str(value.name).lower()
 
 
-SWITCHES: dict[str, Switch] = {}
-
-
 def _switch(name: str, read: Callable[[], Any], write: Callable[[Any], object], default: bool | str) -> Switch:
-    return SWITCHES.setdefault(name, Switch(name, read, write, default))
+    return Switch(name, read, write, default, read)
 
 
 def _flag(name: str, read: Callable[[], Any], owner: object, attribute: str, default: bool) -> Switch:
@@ -40,16 +38,17 @@ def _flag(name: str, read: Callable[[], Any], owner: object, attribute: str, def
 def _reduction(dtype: str) -> Switch:
     name = f"allow_{dtype}_reduced_precision_reduction"
     read, write = partial(getattr, _cuda.matmul, name), partial(setattr, _cuda.matmul, name)
-    return SWITCHES.setdefault(name, Switch(name, read, write, True, guarded=True))
+    return Switch(name, read, write, True, None)
 
 
 def _reduced_fp32(library: str, op: str) -> Switch:
     read, write = partial(_private.reduced_fp32, library, op), partial(_private.set_reduced_fp32, library, op)
-    return _switch(f"{library}.{op}.reduced_fp32", read, write, False)
+    name = f"{library}.{op}.reduced_fp32"
+    return Switch(name, read, write, False, _private.fp32_precision_reader(library, op))
 
 
-DETERMINISTIC = SWITCHES["deterministic"] = Switch(
-    "deterministic", torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, False, guarded=True
+DETERMINISTIC = Switch(
+    "deterministic", torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, False, None
 )
 REDUCED_FP32 = {
     (device_type, op): _reduced_fp32(library, op)
@@ -57,7 +56,8 @@ REDUCED_FP32 = {
     for op in ("matmul", "conv")
 }
 MKLDNN = _flag("mkldnn", _private.mkldnn_enabled, torch.backends.mkldnn, "enabled", True)
-BLAS = _switch("blas", _private.preferred_blas, _cuda.preferred_blas_library, "")
+# It changes stock's speed and not its answer, and is slow to read: so only a call's first sight looks.
+BLAS = Switch("blas", _private.preferred_blas, _cuda.preferred_blas_library, "", None)
 HALF_GEMM = {
     torch.float16: [
         _reduction("fp16"),

@@ -13,7 +13,7 @@ _FLAGS = (type(None), bool, torch.dtype, torch.device)
 _VALUES = (int, float, str, bytes, complex)
 _DEEPEST = 8
 
-_module_sizes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+_module_sizes: dict[int, int] = {}
 
 
 class Arguments:
@@ -28,7 +28,8 @@ class Arguments:
         self.values: list[Any] = []  # numbers and text, which may differ from call to call at no cost
         self.structure: list[Any] = [torch.is_grad_enabled(), _private.any_autocast_enabled(), *kwargs]
         self._add(args, 0)
-        self._add(kwargs.values(), 0)
+        if kwargs:
+            self._add(kwargs.values(), 0)
 
     def _add(self, items: Any, depth: int) -> None:
         structure = self.structure
@@ -63,9 +64,10 @@ class Arguments:
 
 def _size_of(module: nn.Module) -> int:
     """Tells a large model from a small one of the same class."""
-    if (size := _module_sizes.get(module)) is None:
+    if (size := _module_sizes.get(id(module))) is None:
         weights = (parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
-        size = _module_sizes[module] = sum(weight.numel() * weight.element_size() for weight in weights)
+        weakref.finalize(module, _module_sizes.pop, id(module), None)
+        size = _module_sizes[id(module)] = sum(weight.numel() * weight.element_size() for weight in weights)
     return size
 
 

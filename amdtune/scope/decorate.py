@@ -26,7 +26,7 @@ def decorate(target: Target, account: CallableAccount) -> Target:
     elif isinstance(target, type) and issubclass(target, nn.Module):
         target.forward = _wrap(target.forward, account)
     elif isinstance(target, (staticmethod, classmethod)):
-        return type(target)(_wrap(target.__func__, account))  # type: ignore[return-value]
+        return type(target)(_wrap(target.__func__, account))
     elif callable(target) and not isinstance(target, type):
         return _wrap(target, account)  # type: ignore[no-any-return]
     else:
@@ -109,7 +109,7 @@ def _tuned_class(base: Any) -> type[nn.Module]:
 
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members = {**names, "forward": forward, "__reduce_ex__": reduce, "_amdtune_base": base}
-    return type(base)(base.__name__, (base,), members)  # type: ignore[misc, no-any-return]
+    return type(base)(base.__name__, (base,), members)  # type: ignore[no-any-return]
 
 
 def new_tuned_module(base: Any) -> Any:

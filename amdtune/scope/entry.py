@@ -6,7 +6,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from amdtune.cache import Line
 from amdtune.cache.recorder import recorder_for
@@ -130,6 +130,23 @@ class Entry(Frame):
         while entry is not None:
             yield entry
             entry = entry.parent
+
+
+class Aside:
+    """A policy with no mode, for a call that has stepped aside outside any other scope. It costs next to nothing,
+    as there is nothing to count and no mode to remove. Scopes inside nest in it as in any other."""
+
+    def __init__(self, account: Account) -> None:
+        self._entry = Entry(account, alone=True, form=Form(intercepts=False))
+        self._entry.close()
+        self._entry.closed = False
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outside = CURRENT.set(self._entry)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            CURRENT.reset(outside)
 
 
 def current() -> Entry | None:

@@ -12,12 +12,12 @@ from amdtune import _private
 from amdtune.backends import registry
 from amdtune.cache import FORMAT, Line, Verdict, machine_of, table_at
 from amdtune.intercept import switch
-from amdtune.intercept.frame import Decision
+from amdtune.intercept.frame import CURRENT, Decision
 from amdtune.ops import key_of
 from amdtune.scope import costs
 from amdtune.scope.arguments import Arguments, as_text
 from amdtune.scope.contest import STOCK_FORM, Contest
-from amdtune.scope.entry import Account, Entry, Form, enclosing
+from amdtune.scope.entry import Account, Aside, Entry, Form, enclosing
 from amdtune.scope.graph.graphs import Graphs, NoGraph
 from amdtune.scope.policy import Policy
 from amdtune.scope.report import WholeCall
@@ -25,6 +25,7 @@ from amdtune.tuning import timing
 
 # So many signatures are told apart by exact sizes, and then by powers of two. All later ones share a verdict.
 _MOST_EXACT, _MOST_COARSE = 16, 64
+_MOST_ASIDE = 4096
 _CLEAR_GAIN = 4  # times the cost of interception: winners that save this much need no race
 
 _registry_changes = 0
@@ -43,21 +44,36 @@ class CallableAccount(Account):
         super().__init__(policy)
         self._plans: dict[Hashable, _Plan] = {}
         self._registry_changes = _registry_changes
+        self._stepped_aside: set[Hashable] = set()  # functions and signatures, when called outside any other scope
+        self._aside: Aside | None = None
 
     def whole_calls(self) -> Sequence[WholeCall]:
         return [plan.summary() for plan in list(self._plans.values())]
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._registry_changes != _registry_changes:  # there may be new winners
+            self._plans, self._stepped_aside, self._registry_changes = {}, set(), _registry_changes
+        # After a model has run, all this code is out of the CPU's caches and ten times slower. So the way for a call
+        # that has stepped aside is as short as can be.
+        if self._aside and CURRENT.get() is None:
+            try:
+                aside = (function, Arguments(args, kwargs).signature()) in self._stepped_aside
+            except TypeError:  # symbolic sizes have no hash
+                aside = False
+            if aside:
+                return self._aside.run(function, args, kwargs)
         parent = enclosing()
         policy = self.policy.within(parent.policy) if parent else self.policy
         idle = policy.enabled is False or not (policy.kind or self.policy.graph) or switch.is_off()
         if idle or policy.on_miss in ("record", "error") or _private.is_being_traced():
             return self.run(None, function, args, kwargs)[0]
-        if self._registry_changes != _registry_changes:  # there may be new winners
-            self._plans, self._registry_changes = {}, _registry_changes
         with _private.without_function_modes():
             arguments = Arguments(args, kwargs)
-            plan = self._plans.get((function, policy, arguments.signature())) or self._plan(function, policy, arguments)
+            signature = arguments.signature()
+            plan = self._plans.get((function, policy, signature)) or self._plan(function, policy, arguments)
+        if plan.form == STOCK_FORM and parent is None and len(self._stepped_aside) < _MOST_ASIDE:
+            self._stepped_aside.add((function, signature))
+            self._aside = self._aside or Aside(self)
         return plan.call(arguments)
 
     def _plan(self, function: Callable[..., Any], policy: Policy, arguments: Arguments) -> "_Plan":
@@ -94,7 +110,7 @@ class _Plan:
         self._shapes = ", ".join(shapes) if signature else "..."
         self._lock = threading.Lock()  # held by the one call that is being measured
         self._graphs = Graphs(function, lambda form, args, kwargs: account.run(form, function, args, kwargs))
-        self._form: Form | None = None  # the verdict
+        self.form: Form | None = None  # the verdict
         self._contest: Contest | None = None
         self._place: tuple[Any, str] | None = None  # of the verdict in the table
         self._times: Mapping[str, float] = {}
@@ -103,16 +119,16 @@ class _Plan:
     def summary(self) -> WholeCall:
         contest = self._contest
         times, notes = (contest.times, [*self._notes, *contest.notes]) if contest else (self._times, self._notes)
-        return WholeCall(self._name, self._shapes, self._form and self._form.name, times, tuple(dict.fromkeys(notes)))
+        return WholeCall(self._name, self._shapes, self.form and self.form.name, times, tuple(dict.fromkeys(notes)))
 
     def call(self, arguments: Arguments) -> Any:
-        form = self._form
+        form = self.form
         if form is not None:
             return self._replay(form, arguments) if form.graph else self._eager(form, arguments)[0]
         if _is_capturing() or not self._lock.acquire(blocking=False):
             return self._eager(Form(), arguments)[0]
         try:
-            if self._form is not None:
+            if self.form is not None:
                 return self._eager(Form(), arguments)[0]
             return self._race(self._contest, arguments) if self._contest else self._first_call(arguments)
         finally:
@@ -126,7 +142,7 @@ class _Plan:
         if isinstance(outcome.trouble, NoGraph):  # from now on, the best of the other forms
             self._notes.append(f"no graph: {outcome.trouble.reason}")
             eager = [each for each in _FORMS if not each.graph and each.name in self._times]
-            self._form = min(eager, key=lambda each: self._times[each.name], default=Form())
+            self.form = min(eager, key=lambda each: self._times[each.name], default=Form())
         return outcome.result
 
     def _first_call(self, arguments: Arguments) -> Any:
@@ -138,9 +154,9 @@ class _Plan:
         stored = entry.routes.table.verdicts.get(self._place)
         followed = next((form for form in forms if stored and form.name == stored.form), None)
         if stored and followed:
-            self._form, self._times = followed, dict(stored.times)
+            self.form, self._times = followed, dict(stored.times)
         elif self._policy.on_miss == "stock" and (len(forms) > 1 or not all(decision.winner for decision in counts)):
-            self._form = Form(channels_last=any(form.channels_last for form in forms))
+            self.form = Form(channels_last=any(form.channels_last for form in forms))
             self._notes.append('there is no stored verdict, and only on_miss="tune" races whole calls')
         elif len(forms) == 1:
             self._settle(forms[0], {})
@@ -186,7 +202,7 @@ class _Plan:
         return (parent.budget if parent and self._account.policy.budget is None else self._account.budget).spent
 
     def _settle(self, form: Form, times: Mapping[str, float]) -> None:
-        self._form, self._times, self._contest = form, times, None
+        self.form, self._times, self._contest = form, times, None
         self._graphs.keep_only(form)
         if times and self._place and self._policy.on_miss != "stock":
             verdict = Verdict(form.name, tuple((name, float(f"{seconds:.4g}")) for name, seconds in times.items()))

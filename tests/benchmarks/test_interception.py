@@ -16,15 +16,15 @@ class EmptyMode(TorchFunctionMode):
 
 
 def calls_on(device):
-    x, weight, bias, image, filters = (
-        torch.randn(shape, device=device) for shape in [(2, 4), (4, 4), (4,), (1, 4, 3, 3), (4, 4, 1, 1)]
+    x, weight, bias, gain, image, filters = (
+        torch.randn(shape, device=device) for shape in [(2, 4), (4, 4), (4,), (4,), (1, 4, 3, 3), (4, 4, 1, 1)]
     )
     return {
         "other op (neg)": lambda: x.neg(),
         "other op (shape)": lambda: x.shape,
         "hit (linear)": lambda: F.linear(x, weight, bias),
         "hit (matmul)": lambda: x @ weight,
-        "hit (layer_norm)": lambda: F.layer_norm(x, (4,), bias, bias),
+        "hit (layer_norm)": lambda: F.layer_norm(x, (4,), gain, bias),
         "hit (conv2d)": lambda: F.conv2d(image, filters, bias, (1, 1), (0, 0), (1, 1), 1),
     }
 
@@ -49,8 +49,8 @@ def test_cost_of_a_call(name, device, versus, figures):
 @torch.inference_mode()
 def test_cost_of_a_hit_on_a_winner(device, versus, figures, fakes):
     """The winner is stock's own function, so that only the way to it differs."""
-    call, scope = calls_on(device)["hit (linear)"], amdtune.tuned(backends=["fake"])
     fake = fakes.add("linear", name="winner")
+    call, scope = calls_on(device)["hit (linear)"], amdtune.tuned(backends=["fake"])
     with scope:
         call()
     fake.handle.remove()

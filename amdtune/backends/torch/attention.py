@@ -91,12 +91,12 @@ def _flash_supported(call: Attention) -> bool | str:
 
 @attention_route(_flash_supported)
 def flash(call: Attention) -> Tensor:
-    out: Tensor
     if call.query.is_cuda:
-        out = _private.flash_attention(*call[:3], 0.0, call.causal, scale=call.scale)[0]
+        results = _private.flash_attention(*call[:3], 0.0, call.causal, scale=call.scale)
     else:
         operands, mask = call.ungrouped()[:3], call.additive_mask()
-        out = _private.cpu_flash_attention(*operands, 0.0, call.causal, attn_mask=mask, scale=call.scale)[0]
+        results = _private.cpu_flash_attention(*operands, 0.0, call.causal, attn_mask=mask, scale=call.scale)
+    out: Tensor = results[0]
     return out
 
 
