@@ -137,6 +137,13 @@ class QuietDispatchMode(TorchDispatchMode):
         _C._pop_torch_dispatch_stack(None)
 
 
+@functools.cache
+def let_higher_order_operators_through(mode: Any) -> None:
+    """Torch 2.8 ignores `supports_higher_order_operators`, and wants a rule for each operator and class of mode."""
+    for operator in _torch._ops._higher_order_ops.values() if torch.__version__ < "2.9" else ():
+        operator.py_impl(mode)(lambda _, *args, operator=operator, **kwargs: operator(*args, **kwargs))
+
+
 without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
 without_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 

@@ -1,6 +1,7 @@
 """PyTorch's own samples and error inputs, and generated views, with each candidate in turn forced to win."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -28,10 +29,8 @@ OPINFOS = ["matmul", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm"] + [
 @pytest.fixture(scope="module")
 def opinfos():
     pytest.importorskip("expecttest")
-    with torch.backends.cudnn.flags(enabled=True):  # importing it freezes the flags, and sets some
-        frozen = torch.backends.flags_frozen()
+    with mock.patch.object(torch.backends, "disable_global_flags"):  # the import would freeze them for other tests
         from torch.testing._internal.common_methods_invocations import op_db
-    vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = not frozen
     return {info.full_name: info for info in op_db}
 
 

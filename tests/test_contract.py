@@ -64,6 +64,8 @@ def hold_to_contract(op, sample, backends=BACKENDS):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_candidates_match_the_reference(case, device):
+    if case.name == "per_row" and not ON_GPU and torch.__version__ < "2.13":
+        pytest.skip("stock has only per-tensor scales on a CPU")
     ran = hold_to_contract(case.op, sample_of(case, device))
     if "triton" in BACKENDS and "backward" not in case.op:
         assert "triton" in ran

@@ -89,6 +89,7 @@ def _arrange(modes: _Modes) -> None:
         _private.set_function_modes(_with(stack, FunctionMode, modes.function))
     stack = _private.dispatch_modes()
     if _find(stack, DispatchMode) is not modes.dispatch:
+        _private.let_higher_order_operators_through(DispatchMode)
         _private.set_dispatch_modes(_with(stack, DispatchMode, modes.dispatch))
     _thread.dispatch.frame = CURRENT.get()
 
