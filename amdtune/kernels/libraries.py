@@ -1,12 +1,31 @@
-"""Finding the copy of a GPU library that torch uses. A second copy in the process would have its own state."""
+"""Finding and calling the copy of a GPU library that torch uses. A second copy would have its own state."""
 
 import ctypes
 import ctypes.util
 import functools
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+
+
+class StatusError(RuntimeError):
+    """The library declined a call."""
+
+
+def bind(library: ctypes.CDLL, symbol: str, parameters: Sequence[Any] = ()) -> Callable[..., None]:
+    """A C function that returns a status."""
+    function = library[symbol]  # not the attribute, which every thread and user of this library would share
+    if parameters:
+        function.argtypes = parameters
+
+    def call(*args: Any) -> None:
+        if status := function(*args):
+            raise StatusError(f"{symbol} failed with status {status}")
+
+    return call
 
 
 @functools.cache

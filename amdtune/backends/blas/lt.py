@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from amdtune import _private
-from amdtune.backends.blas.binding import StatusError
 from amdtune.backends.blas.lt_api import Api
 from amdtune.backends.blas.problem import ANY_ADDRESS, Matrix, Problem
+from amdtune.kernels.libraries import StatusError
 from amdtune.kernels.views import allocator
 from amdtune.ops import TensorSpec
 

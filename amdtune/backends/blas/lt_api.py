@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint8, c_uint64, c_void_p
 from typing import Any, ClassVar
 
-from amdtune.backends.blas.binding import StatusError, bind
+from amdtune.kernels.libraries import StatusError, bind
 
 _P = c_void_p
 _SET_ATTRIBUTE = (_P, c_int, _P, c_size_t)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amdtune.backends.blas.binding import bind
 from amdtune.backends.blas.problem import ANY_ADDRESS, Matrix, Problem
+from amdtune.kernels.libraries import bind
 from amdtune.kernels.views import allocator
 from amdtune.ops import TensorSpec
 

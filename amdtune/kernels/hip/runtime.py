@@ -5,7 +5,7 @@ import ctypes
 import functools
 import hashlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_float, c_int, c_longlong, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -84,18 +84,9 @@ def code_object(source: str, arch: str) -> bytes:
     return code
 
 
-def _driver(hip_name: str, cuda_name: str) -> Any:
-    function = getattr(
-        *((libraries.load("amdhip64"), hip_name) if torch.version.hip else (libraries.load("cuda"), cuda_name))
-    )
-
-    def check(status: int, *_: Any) -> int:
-        if status:
-            raise RuntimeError(f"{function.__name__} failed with status {status}")
-        return status
-
-    function.errcheck = check
-    return function
+def _driver(hip_name: str, cuda_name: str) -> Callable[..., None]:
+    library, symbol = ("amdhip64", hip_name) if torch.version.hip else ("cuda", cuda_name)
+    return libraries.bind(libraries.load(library), symbol)
 
 
 @functools.cache
