@@ -15,9 +15,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import amdtune
+from amdtune import _private
 from amdtune.cache import table_at
 from amdtune.ops import OPS
 from amdtune.tuning import tuner
+from amdtune.tuning.timing import Timing
 from tests.fakes import only_row, trial_of
 
 x, w, b = torch.randn(40, 64), torch.randn(48, 64), torch.randn(48)
@@ -104,6 +106,23 @@ def test_a_wrong_candidate_is_set_aside_whatever_the_first_calls_data(fakes, fau
 def test_some_faults_are_wrong_at_any_tolerance(fakes, fault):
     fakes.add(fn=WRONG[fault][0])
     assert tune(tolerance=1e9).backend == "stock"
+
+
+def test_a_loser_is_not_held_against_stocks_slow_first_run(fakes, monkeypatch):
+    first_runs, timer = [Timing(0, 1.0)], fakes.timer
+    monkeypatch.setattr(fakes, "timer", lambda run: first_runs.pop() if first_runs else timer(run))
+    fakes.add(cost=2, name="slow")
+    row = tune(backends=["fake"])
+    assert (row.backend, trial_of(row, "slow").speedup) == ("stock", 0.5)
+
+
+@pytest.mark.parametrize(("flag", "value"), [("allow_tf32", True), ("allow_fp16_reduced_precision_reduction", False)])
+def test_torchs_guard_watches_the_switches_that_a_hit_does_not_read(flag, value):
+    unchanged = _private.global_state_guard()
+    setattr(torch.backends.cuda.matmul, flag, value)
+    noticed = not unchanged()
+    setattr(torch.backends.cuda.matmul, flag, not value)
+    assert noticed
 
 
 def test_the_callers_own_data_is_checked_too(fakes):

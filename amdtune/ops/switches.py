@@ -44,7 +44,8 @@ def _reduction(dtype: str) -> Switch:
 def _reduced_fp32(library: str, op: str) -> Switch:
     read, write = partial(_private.reduced_fp32, library, op), partial(_private.set_reduced_fp32, library, op)
     name = f"{library}.{op}.reduced_fp32"
-    return Switch(name, read, write, False, _private.fp32_precision_reader(library, op))
+    is_watched = (library, op) == ("cuda", "matmul")
+    return Switch(name, read, write, False, None if is_watched else _private.fp32_precision_reader(library, op))
 
 
 DETERMINISTIC = Switch(

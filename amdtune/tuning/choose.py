@@ -10,6 +10,7 @@ from amdtune.ops import Call, TensorSpec, Tolerance, default_tolerance
 
 MARGIN = 1.05  # the speed-up that replaces stock
 DISPATCH_SECONDS = 1e-6  # what sending a hit to a winner costs more than sending it to stock
+_COLD_PYTHON_SECONDS = 5e-6  # what a winner's host time gains on stock's in a model, where no code stays in cache
 _TIE = 1.02  # candidates this close go by name, so that noise does not reorder them
 
 
@@ -46,11 +47,14 @@ def explained(trials: Iterable[Trial], tolerances: Sequence[Tolerance]) -> list[
 
 
 def as_replayed(trial: Trial) -> Trial:
-    return replace(trial, time=trial.device_time, stock_time=trial.stock_device_time)
+    return replace(trial, time=trial.device_time, host_time=None, stock_time=trial.stock_device_time)
 
 
 def beats_stock(trial: Trial) -> bool:
-    return bool(trial.time and trial.stock_time and (trial.time + DISPATCH_SECONDS) * MARGIN <= trial.stock_time)
+    if not (trial.time and trial.stock_time):
+        return False
+    host_time = trial.host_time + _COLD_PYTHON_SECONDS if trial.host_time else 0
+    return max(trial.time + DISPATCH_SECONDS, host_time) * MARGIN <= trial.stock_time
 
 
 def winners(trials: Iterable[Trial], limits: Limits, tolerances: Sequence[Tolerance]) -> list[Trial]:

@@ -42,7 +42,7 @@ class Runner:
 
     @property
     def median(self) -> Timing:
-        return Timing(*map(statistics.median, zip(*self.timings, strict=True)))
+        return Timing(*map(statistics.median_low, zip(*self.timings, strict=True)))
 
 
 @dataclass
@@ -67,6 +67,7 @@ class _Heat:
     def __init__(self, race: Race, args: Args, timer: Timer) -> None:
         self.race, self.op, self.args, self.timer = race, OPS[race.call.op], args, timer
         self.device, self.stock = args[0].device, stock_of(race.call)
+        self.losers: list[Runner] = []  # their verdicts wait for stock's last timing, as its first ones run long
 
     def run(self, candidates: Sequence[Candidate]) -> None:
         race = self.race
@@ -86,7 +87,7 @@ class _Heat:
                 self.final(stock, finalists)
             except OutOfTime:
                 finalists = [each for each in finalists if _is_settled(each, stock)]
-        race.verdicts += [_timed(runner, stock) for runner in (stock, *finalists)]
+        race.verdicts += [_timed(runner, stock) for runner in (stock, *finalists, *self.losers)]
 
     @functools.cached_property
     def random(self) -> Sample:
@@ -118,7 +119,7 @@ class _Heat:
         return math.inf
 
     def screen(self, candidate: Candidate, kernel: Kernel, stock: Runner) -> list[Runner]:
-        """Returns the candidate if it is a finalist. Otherwise its verdict is in."""
+        """Returns the candidate if it is a finalist."""
         race = self.race
         trial = self.check(candidate, kernel)
         tolerances = race.limits.tolerances_for(race.call, self.random.result)
@@ -131,7 +132,7 @@ class _Heat:
         race.budget.require_time()
         self.measure(runner, 2)
         if _is_clear_loss(runner, stock):
-            race.verdicts.append(_timed(runner, stock))
+            self.losers.append(runner)
             return []
         runner.trial = replace(trial, checks=(*trial.checks, *self.check_ragged(candidate)))
         return [runner]
