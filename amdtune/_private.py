@@ -254,8 +254,25 @@ class TritonPointer:
 
 
 def compile_triton(kernel: Any, args: Sequence[Any], options: dict[str, int]) -> Any:
-    """`binary[grid](*args, stream=...)` then launches without binding or specialising the arguments again."""
     return kernel.warmup(*args, grid=(1,), **options)
+
+
+def triton_launcher(
+    binary: Any, grid: Sequence[int], stream: Callable[[], int], scalars: Sequence[Any]
+) -> Callable[..., None]:
+    """Launches as Inductor does, without binding the arguments again and without Triton's profiling hooks."""
+    run = functools.partial(binary.run, *grid)  # reading `run` loads the binary, and so sets `function`
+    fixed = binary.function, binary.packed_metadata, None, None, None
+
+    def launch(*tensors: Tensor | None) -> None:
+        run(stream(), *fixed, *[None if tensor is None else tensor.data_ptr() for tensor in tensors], *scalars)
+
+    return launch
+
+
+def gpu_allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """On the current device, and past the dispatcher, which takes most of `torch.empty_strided`'s time."""
+    return functools.partial(_C._dynamo.guards._empty_strided_cuda, tuple(shape), tuple(strides), dtype)
 
 
 # Graph capture, and nested arguments.

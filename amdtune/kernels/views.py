@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from amdtune import _private
 from amdtune.ops import tokens
 from amdtune.ops.spec import DTYPES, TensorSpec
 
@@ -20,6 +21,9 @@ def itemsize(spec: TensorSpec) -> int:
 
 
 def allocator(spec: TensorSpec, device: torch.device) -> Callable[[], Tensor]:
+    """Like a launch, it needs the GPU to be the current one."""
+    if device.type == "cuda":
+        return _private.gpu_allocator(spec.shape, spec.strides, DTYPES[spec.dtype])
     return partial(torch.empty_strided, spec.shape, spec.strides, dtype=DTYPES[spec.dtype], device=device)
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Launch, Schedule, streaming
+from amdtune.kernels.triton.launch import Schedule, prepare, streaming
 from amdtune.kernels.views import allocator, as_rows
 from amdtune.ops.spec import TensorSpec
 
@@ -64,7 +64,7 @@ class Plain:
     def __init__(self, chip: Chip, schedule: Schedule, function: Function, x: TensorSpec) -> None:
         out, (block,) = TensorSpec(x.shape, x.strides, x.dtype), schedule.tile
         grid = [cdiv(x.numel, block)]
-        self._launch = Launch(_plain, chip, schedule, grid, [x, out], count=x.numel, FUNCTION=function, BLOCK=block)
+        self._launch = prepare(_plain, chip, schedule, grid, [x, out], count=x.numel, FUNCTION=function, BLOCK=block)
         self._new = allocator(out, chip.device)
 
     def __call__(self, x: Tensor, *_: object) -> Tensor:
@@ -80,7 +80,7 @@ class Gated(Plain):
         width = rows.width // 2
         out = TensorSpec.contiguous((*x.shape[:-1], width), x.dtype)
         splits, share = chip.split(rows.height, width, _GRANULE)
-        self._launch = Launch(
+        self._launch = prepare(
             _gated, chip, schedule, [rows.height, splits], [x, out],
             width=width, pitch=rows.pitch, share=share, FUNCTION=function, BLOCK=schedule.tile[0],
         )  # fmt: skip

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, Family, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Launch, Schedule, dot_precision
+from amdtune.kernels.triton.launch import Schedule, dot_precision, prepare
 from amdtune.kernels.views import allocator, broadcast_strides, itemsize, scratch
 from amdtune.ops import tokens
 from amdtune.ops.attention import scale_of
@@ -110,11 +110,15 @@ def _attention(
     q, k, v, mask, out, softmax,
     L, S, share, heads, group, scale,
     q_b, q_h, q_l, k_b, k_h, k_s, v_b, v_h, v_s, mask_b, mask_h, mask_l, mask_s, out_b, out_h, out_l,
-    D: tl.constexpr, DV: tl.constexpr, CAUSAL: tl.constexpr,
+    D: tl.constexpr, DV: tl.constexpr, CAUSAL: tl.constexpr, BY_EIGHTS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """With keys split, `out` and `softmax` take each share's sum of values, peak score and sum of weights."""
+    if BY_EIGHTS:  # Triton notices only multiples of 16, and would read a head of 40 one element at a time
+        q_b, q_h, q_l = q_b // 8 * 8, q_h // 8 * 8, q_l // 8 * 8
+        k_b, k_h, k_s = k_b // 8 * 8, k_h // 8 * 8, k_s // 8 * 8
+        v_b, v_h, v_s = v_b // 8 * 8, v_h // 8 * 8, v_s // 8 * 8
     VALUE_TILES: tl.constexpr = (DV + BV - 1) // BV
     tiles, program = tl.cdiv(L, BM), tl.program_id(0) // VALUE_TILES
     first_query = (tiles - 1 - program % tiles) * BM  # causal rows grow longer: start with the longest
@@ -273,16 +277,17 @@ class Attention:
             for name, (spec, dims) in operands.items()
             for dim, stride in zip(dims, broadcast_strides(spec, 4), strict=False)
         }  # fmt: skip
-        self._attend = Launch(
+        self._attend = prepare(
             _attention, chip, schedule, [batch * heads * cdiv(queries, tile_m) * cdiv(value_head, tile_v), splits],
             [query, key, value, mask, *(scratches or (out, None))], **strides,
             L=queries, S=keys, share=share, heads=heads, group=heads // key.shape[1],
             scale=scale_of(query, problem.scale) * (1 if mask else math.log2(math.e)),
             D=head, DV=value_head, CAUSAL=problem.causal, BM=tile_m, BN=tile_n, BD=tile_d, BV=tile_v,
             PRECISION=dot_precision(chip, reduced_fp32),
+            BY_EIGHTS=math.gcd(16, *(step for name, step in strides.items() if name[0] in "qkv")) == 8,
         )  # fmt: skip
         if scratches:
-            self._join = Launch(
+            self._join = prepare(
                 _join_shares, chip, Schedule(()), [rows], [*scratches, out], **strides,
                 L=queries, splits=splits, heads=heads, to_base_2=math.log2(math.e) if mask else 1.0,
                 DV=value_head, BS=next_power_of_2(schedule.splits), BV=next_power_of_2(value_head),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv
 from amdtune.kernels.triton import channelwise
-from amdtune.kernels.triton.launch import Launch, Schedule, streaming
+from amdtune.kernels.triton.launch import Schedule, prepare, streaming
 from amdtune.kernels.views import allocator, as_planes, is_vector, planes_of, scratch
 from amdtune.ops.spec import TensorSpec
 
@@ -93,7 +93,7 @@ class GroupNorm:
         tiles = planes.batch * cdiv(planes.channels, tile_channels)
         splits, share = chip.split(tiles, planes.pixels, max(16, 2 * tile_pixels), _PROGRAMS_PER_CU)
         moments, stats = scratch(planes.batch, planes.channels, splits, 2), scratch(planes.batch, groups)
-        self._moments = Launch(
+        self._moments = prepare(
             _channel_moments, chip, streaming(chip, 16, tile_channels, tile_pixels), [tiles * splits], [x, moments],
             channels=planes.channels, pixels=planes.pixels, share=share, splits=splits,
             x_batch=planes.batch_stride, x_channel=planes.channel_stride, x_pixel=planes.pixel_stride,
@@ -101,7 +101,7 @@ class GroupNorm:
         )  # fmt: skip
         group_size = planes.channels // groups
         block = 256 if group_size * splits <= 256 else 4096
-        self._statistics = Launch(
+        self._statistics = prepare(
             _group_statistics, chip, streaming(chip, 8, block), [stats.numel], [moments, stats, stats],
             parts=group_size * splits, splits=splits, share=share, pixels=planes.pixels,
             group_elements=float(group_size * planes.pixels), eps=eps, BLOCK=block,

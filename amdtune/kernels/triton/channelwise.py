@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Launch, Schedule, streaming
+from amdtune.kernels.triton.launch import Launch, Schedule, prepare, streaming
 from amdtune.kernels.views import Planes, allocator, planes_of
 from amdtune.ops.spec import TensorSpec
 
@@ -85,7 +85,7 @@ def launch(
     schedule = tiling(chip, elements or TILE_ELEMENTS[chip.family][0], source, target)
     tile_channels, tile_pixels = schedule.tile
     groups = stats[0].shape[-1] if stats else source.channels
-    return Launch(
+    return prepare(
         _channelwise, chip, schedule,
         [source.batch * cdiv(source.channels, tile_channels) * cdiv(source.pixels, tile_pixels)],
         [x, *(stats or (None, None)), weight, bias, out],

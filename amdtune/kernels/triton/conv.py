@@ -10,7 +10,7 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
 from amdtune.kernels.triton import channelwise
-from amdtune.kernels.triton.launch import Launch, Schedule, dot_precision, streaming
+from amdtune.kernels.triton.launch import Schedule, dot_precision, prepare, streaming
 from amdtune.kernels.triton.tiles import count_tiles, matrix_schedules
 from amdtune.kernels.views import allocator, as_planes, broadcast_strides, channels_last, is_vector, itemsize, planes_of
 from amdtune.ops.conv import output_size
@@ -60,15 +60,16 @@ def _implicit_gemm(
     m = (tl.program_id(0) // tiles_n).to(INDEX) * BM + tl.arange(0, BM)[:, None]
     n = tl.program_id(0) % tiles_n * BN + tl.arange(0, BN)[None, :]
     k = tl.arange(0, BK).to(INDEX)
-    d, h, w = _corner(m % pixels, out_height, out_width, STRIDE, PADDING)
-    corner = m // pixels * x_batch + d * x_depth + h * x_height + w * x_width
+    row = tl.minimum(m, rows - 1)  # a ragged tile reads its last row and filter again, which spares the loop two masks
+    d, h, w = _corner(row % pixels, out_height, out_width, STRIDE, PADDING)
+    corner = row // pixels * x_batch + d * x_depth + h * x_height + w * x_width
     x += group * channels * x_channel + corner + k[None, :] * x_channel
-    weight += (group * filters + n) * w_filter + k[:, None] * w_channel
+    weight += (group * filters + tl.minimum(n, filters - 1)) * w_filter + k[:, None] * w_channel
     total = tl.zeros([BM, BN], tl.float32)
     for step in range(tl.cdiv(channels, BK) * TAPS):  # one loop, so that loads are pipelined across taps
         tap, first = tl.cast(step % TAPS, INDEX), tl.cast(step // TAPS * BK, INDEX)
-        dd, dh, dw, in_x = _tap(tap, d, h, w, m < rows, depth, height, width, KERNEL, PADDING, GAP)
-        in_weight = n < filters
+        dd, dh, dw, in_x = _tap(tap, d, h, w, tl.full([BM, 1], 1, tl.int1), depth, height, width, KERNEL, PADDING, GAP)
+        in_weight = tl.full([1, BN], 1, tl.int1)
         if not EVEN_K:
             in_x = in_x & (first + k[None, :] < channels)
             in_weight = in_weight & (first + k[:, None] < channels)
@@ -153,12 +154,13 @@ class Conv(NamedTuple):
         )  # fmt: skip
 
 
-def staged(chip: Chip, spec: TensorSpec) -> tuple[TensorSpec, Callable[[Tensor], Tensor]]:
-    """An operand with its channels innermost, and the function that makes it so. The copy is made for each call:
-    nothing tells us when a weight changes."""
-    if spec.strides[1] == 1 or spec.shape[1] == 1 or as_planes(spec) is None:
-        return spec, lambda tensor: tensor
-    return channels_last(spec), channelwise.relayout(chip, spec, channels_last(spec))
+def _staged(spec: TensorSpec) -> TensorSpec:
+    return spec if spec.strides[1] == 1 or spec.shape[1] == 1 or as_planes(spec) is None else channels_last(spec)
+
+
+def staging(chip: Chip, spec: TensorSpec) -> Callable[[Tensor], Tensor]:
+    """Puts an operand's channels innermost. The copy is made for each call: nothing tells us when a weight changes."""
+    return (lambda tensor: tensor) if _staged(spec) is spec else channelwise.relayout(chip, spec, _staged(spec))
 
 
 def gemm_schedules(chip: Chip, conv: Conv) -> list[Schedule]:
@@ -178,15 +180,15 @@ def depthwise_schedules(chip: Chip, conv: Conv) -> list[Schedule]:
 
 class ImplicitGemm:
     def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, conv: Conv, reduced_fp32: bool) -> None:
-        x, self._stage_x = staged(chip, conv.x)
-        weight, self._stage_weight = staged(chip, conv.weight)
-        conv = conv._replace(x=x, weight=weight)
+        x, weight = _staged(conv.x), _staged(conv.weight)
         channels, filters, (tile_m, tile_n, tile_k) = weight.shape[1], weight.shape[0] // conv.groups, schedule.tile
-        self._launch = Launch(
+        self._launch = prepare(
             _implicit_gemm, chip, schedule, [count_tiles(schedule, 1, conv.rows, filters), conv.groups],
-            [x, weight, conv.bias, result], **conv.geometry(result), channels=channels, filters=filters,
+            [x, weight, conv.bias, result], **conv._replace(x=x, weight=weight).geometry(result),
+            channels=channels, filters=filters,
             BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=channels % tile_k == 0, PRECISION=dot_precision(chip, reduced_fp32),
         )  # fmt: skip
+        self._stage_x, self._stage_weight = staging(chip, conv.x), staging(chip, conv.weight)
         self._new = allocator(result, chip.device)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:
@@ -198,7 +200,7 @@ class ImplicitGemm:
 class Depthwise:
     def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, conv: Conv) -> None:
         filters, (tile_m, tile_n) = conv.weight.shape[0], schedule.tile
-        self._launch = Launch(
+        self._launch = prepare(
             _depthwise, chip, schedule, [cdiv(conv.rows, tile_m) * cdiv(filters, tile_n)],
             [conv.x, conv.weight, conv.bias, result], **conv.geometry(result),
             filters=filters, multiplier=filters // conv.groups, BM=tile_m, BN=tile_n,

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, Family, cdiv
-from amdtune.kernels.triton.launch import Launch, Schedule, dot_precision, fitting
+from amdtune.kernels.triton.launch import Schedule, dot_precision, fitting, prepare
 from amdtune.kernels.triton.tiles import count_tiles, matrix_schedules
 from amdtune.kernels.views import allocator, broadcast_strides, itemsize, scratch
 from amdtune.ops import tokens
@@ -176,7 +176,7 @@ class Tiled:
         a_strides = broadcast_strides(product.a, 4)
         rough_sums = None if not product.scales or product.fast_accum else tile_k  # Hopper's FP8 sums drop bits
         self._scaled = bool(product.scales)
-        self._multiply = Launch(
+        self._multiply = prepare(
             _tiled, chip, schedule, [count_tiles(schedule, math.prod(product.batch), m, n), splits],
             [product.a, product.b, product.bias, scale_a, scale_b, shares or out],
             M=m, N=n, K=k, inner_batch=product.batch[1], share=share,
@@ -189,7 +189,7 @@ class Tiled:
         )  # fmt: skip
         self._new, self._new_shares = allocator(out, chip.device), shares and allocator(shares, chip.device)
         if shares:
-            self._add = Launch(
+            self._add = prepare(
                 _add_shares, chip, Schedule((512,)), [cdiv(out.numel, 512)], [shares, out],
                 count=out.numel, splits=splits, BLOCK=512,
             )  # fmt: skip
@@ -211,7 +211,7 @@ class Skinny:
         (m, n, k), (tile_m, tile_n, tile_k) = product.sizes, schedule.tile
         out = TensorSpec.contiguous(result.shape, result.dtype)
         bias_m, bias_n = broadcast_strides(product.bias, 2)
-        self._multiply = Launch(
+        self._multiply = prepare(
             _skinny, chip, schedule, [cdiv(n, tile_n)], [product.a, product.b, product.bias, out],
             M=m, N=n, K=k, a_m=product.a.strides[0], b_n=product.b.strides[1], bias_m=bias_m, bias_n=bias_n,
             BM=tile_m, BN=tile_n, BK=tile_k, PRECISION=dot_precision(chip, product.reduced_fp32),

@@ -1,18 +1,22 @@
 """Schedules, and launches that are compiled once and cost the host little."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
 from amdtune import _private
 from amdtune.kernels.chip import Chip, next_power_of_2
 from amdtune.ops.spec import DTYPES, TensorSpec
 
+Launch: TypeAlias = Callable[..., None]  # of the tensors, which come first in a kernel's signature
+
+_NO_DEVICE = contextlib.nullcontext()
 _INT32_SPAN = 2**31 - 2**24  # masked lanes compute offsets beyond the last element
 
 
@@ -61,35 +65,30 @@ def dot_precision(chip: Chip, reduced_fp32: bool) -> str:
     return "tf32" if reduced_fp32 and chip.has_tf32 else "ieee"
 
 
-class Launch:
-    """A kernel with its grid and scalars fixed. Call it with the tensors, which come first in its signature."""
+@functools.lru_cache(maxsize=64)
+def _compiling(*identity: Any) -> contextlib.AbstractContextManager[Any]:
+    """Candidates that are built side by side often share a kernel. One compiles it, and the others wait."""
+    return threading.Lock()
 
-    def __init__(
-        self,
-        kernel: Any,
-        chip: Chip,
-        schedule: Schedule,
-        grid: Sequence[int],
-        tensors: Sequence[TensorSpec | None],
-        **scalars: Any,
-    ) -> None:
-        wide = any(spec and max(spec.span, spec.numel) > _INT32_SPAN for spec in tensors)
-        scalars["INDEX"] = tl.int64 if wide else tl.int32
-        self._scalars = [scalars[name] for name in kernel.arg_names[len(tensors) :]]
-        grid = (*grid, 1, 1)[:3]
-        if _private.is_interpreted(kernel):
-            self._interpret = kernel[grid]
-            return
-        self._interpret = None
+
+def prepare(
+    kernel: Any,
+    chip: Chip,
+    schedule: Schedule,
+    grid: Sequence[int],
+    tensors: Sequence[TensorSpec | None],
+    **scalars: Any,
+) -> Launch:
+    """Compile a kernel, and fix its grid and scalars."""
+    wide = any(spec and max(spec.span, spec.numel) > _INT32_SPAN for spec in tensors)
+    scalars["INDEX"] = tl.int64 if wide else tl.int32
+    values = [scalars[name] for name in kernel.arg_names[len(tensors) :]]
+    grid = (*grid, 1, 1)[:3]
+    if not _private.is_interpreted(kernel):
         pointers = [spec and _private.TritonPointer(DTYPES[spec.dtype], spec.offset, spec.nbytes) for spec in tensors]
-        with torch.cuda.device(chip.device) if chip.device.type == "cuda" else contextlib.nullcontext():
-            self.binary = _private.compile_triton(kernel, [*pointers, *self._scalars], schedule.options)
-            if chip.device.type == "cuda":  # otherwise it is compiled for a chip that is not here
-                self._run, self._stream = self.binary[grid], _private.stream_getter(chip.device)
-
-    def __call__(self, *tensors: Tensor | None) -> None:
-        if self._interpret:
-            self._interpret(*tensors, *self._scalars)
-        else:
-            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-            self._run(*addresses, *self._scalars, stream=self._stream())
+        on_gpu = chip.device.type == "cuda"  # otherwise it is compiled for a chip that is not here
+        with _compiling(id(kernel), schedule, grid), torch.cuda.device(chip.device) if on_gpu else _NO_DEVICE:
+            binary = _private.compile_triton(kernel, [*pointers, *values], schedule.options)
+            if on_gpu:
+                return _private.triton_launcher(binary, grid, _private.stream_getter(chip.device), values)
+    return lambda *tensors: kernel[grid](*tensors, *values)

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import channelwise
-from amdtune.kernels.triton.conv import Conv, staged
+from amdtune.kernels.triton.conv import Conv, staging
 from amdtune.kernels.views import allocator, channels_last, same_strides
 from amdtune.ops.spec import TensorSpec
 
 
 class LibraryConv:
     def __init__(self, chip: Chip, result: TensorSpec, conv: Conv, to_channels_last: bool) -> None:
-        self._stages = [staged(chip, spec)[1] for spec in (conv.x, conv.weight)] if to_channels_last else None
+        self._stages = [staging(chip, spec) for spec in (conv.x, conv.weight)] if to_channels_last else None
         self._geometry = (conv.stride, conv.padding, conv.dilation, False, (0,) * len(conv.stride), conv.groups)
         self._raw = channels_last(result) if to_channels_last else result
         in_place = same_strides(self._raw, result)

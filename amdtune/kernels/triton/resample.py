@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Launch, Schedule, streaming
+from amdtune.kernels.triton.launch import Schedule, prepare, streaming
 from amdtune.kernels.views import allocator, broadcast_strides, channels_last
 from amdtune.ops.spec import TensorSpec
 
@@ -79,7 +79,7 @@ class Resample:
             min(next_power_of_2(channels), max(32, channels & -channels), 128) if last or strides[1] == 1 else 1
         )
         tile_pixels = min(elements // tile_channels, next_power_of_2(area))
-        self._launch = Launch(
+        self._launch = prepare(
             _resample, chip, streaming(chip, 16, tile_pixels, tile_channels),
             [batch * cdiv(channels, tile_channels) * out_size[0] * cdiv(area, tile_pixels)], [x, out],
             channels=channels, out_depth=out_size[0], area=area, x_batch=strides[0], x_channel=strides[1],

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Launch, Schedule, streaming
+from amdtune.kernels.triton.launch import Schedule, prepare, streaming
 from amdtune.kernels.views import allocator, as_rows, is_vector
 from amdtune.ops.norm import rms_eps
 from amdtune.ops.spec import DTYPES, TensorSpec
@@ -81,7 +81,7 @@ class LayerNorm:
         rows, (tile_rows, tile_width) = as_rows(x, len(shape)), schedule.tile
         assert rows is not None
         out = TensorSpec.contiguous(x.shape, result.dtype)
-        self._launch = Launch(
+        self._launch = prepare(
             _row_norm, chip, schedule, [cdiv(rows.height, tile_rows)], [x, weight, bias, out],
             rows=rows.height, width=rows.width, pitch=rows.pitch, eps=eps,
             CENTER=self.center, ONE_TILE=rows.width <= tile_width, BR=tile_rows, BW=tile_width,
