@@ -165,6 +165,23 @@ def test_no_change_to_the_model_gives_a_stale_answer(change):
 
 
 @pytest.mark.gpu
+def test_a_settled_graph_notices_how_it_is_called():
+    runs, x = [], randn(8, 8)
+    function = graphed(lambda a, b: runs.append(1) or a @ b)
+    for _ in range(SETTLE):
+        function(x, x.T)
+    before = len(runs)
+    for a, b in [(x, x.T), (x.T, x), (x, x), (x, randn(8, 8).T)]:
+        torch.testing.assert_close(function(a, b), a @ b)
+    assert len(runs) == before + 3
+    with torch.autocast("cuda", torch.bfloat16):
+        assert function(x, x.T).dtype == torch.bfloat16
+    amdtune.disable()
+    function(x, x.T)
+    assert len(runs) == before + 5
+
+
+@pytest.mark.gpu
 def test_random_ops_stay_random():
     function, x = graphed(lambda x: x + torch.rand_like(x)), randn(8)
     results = {tuple(function(x).tolist()) for _ in range(30)}

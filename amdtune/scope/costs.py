@@ -1,6 +1,7 @@
 """What stays in a scope cost, beside what their winners saved."""
 
 import functools
+import operator
 import timeit
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -21,9 +22,17 @@ class Stays(NamedTuple):
     function_calls: int = 0  # every call that the function mode saw, recognised or not
     dispatch_calls: int = 0
     seconds: float = 0.0  # on the host, without tuning
+    warm_calls: int = 0  # the part of both that is from stays which met no new call
+    warm_seconds: float = 0.0
 
     def plus(self, other: "Stays") -> "Stays":
-        return Stays(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+        return Stays._make(map(operator.add, self, other))
+
+    @property
+    def seconds_when_warm(self) -> float:
+        """A model's first run also loads libraries and kernels, which says nothing of its pace."""
+        calls = self.function_calls + self.dispatch_calls
+        return calls * self.warm_seconds / self.warm_calls if self.warm_calls else self.seconds
 
     def time_intercepting(self, recognised_calls: int) -> float:
         """An estimate, from the counts and this machine's cost of one interception."""

@@ -92,7 +92,8 @@ class Entry(Frame):
 
     def stay_so_far(self) -> costs.Stays:
         seconds = time.perf_counter() - self._began[2] - self.resolving if self.kind else 0.0
-        return costs.Stays(self._modes[0].calls - self._began[0], self._modes[1].calls - self._began[1], seconds)
+        calls = self._modes[0].calls - self._began[0], self._modes[1].calls - self._began[1]
+        return costs.Stays(*calls, seconds) if self.sights else costs.Stays(*calls, seconds, sum(calls), seconds)
 
     def close(self) -> None:
         self.stay = self.stay_so_far()

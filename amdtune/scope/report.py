@@ -208,6 +208,6 @@ class Tally:
         rows = sorted((Row.of(line.decision, line.calls, line.time_saved) for line in lines), key=importance)
         on_gpu = [line for line in lines if line.decision.call.device != "cpu" and line.decision.winner]
         busy = sum(costs.kernel_time(line.decision, line.calls) for line in on_gpu)
-        host_bound = busy < _BUSY_SHARE * self.stays.seconds if on_gpu else None
+        host_bound = busy < _BUSY_SHARE * self.stays.seconds_when_warm if on_gpu else None
         intercepting = self.stays.time_intercepting(sum(row.calls for row in rows) + self._unlisted)
         return Report(rows, self._unlisted, whole_calls, intercepting, host_bound)

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,13 +20,14 @@ from amdtune.scope.arguments import Arguments, as_text
 from amdtune.scope.contest import STOCK_FORM, Contest
 from amdtune.scope.entry import Account, Aside, Entry, Form, enclosing
 from amdtune.scope.graph.graphs import Graphs, NoGraph
+from amdtune.scope.graph.replay import Replay
 from amdtune.scope.policy import Policy
 from amdtune.scope.report import WholeCall
 from amdtune.tuning import timing
 
 # So many signatures are told apart by exact sizes, and then by powers of two. All later ones share a verdict.
 _MOST_EXACT, _MOST_COARSE = 16, 64
-_MOST_ASIDE = 4096
+_MOST_SHORTCUTS = 4096
 _CLEAR_GAIN = 4  # times the cost of interception: winners that save this much need no race
 
 _registry_changes = 0
@@ -44,7 +46,8 @@ class CallableAccount(Account):
         super().__init__(policy)
         self._plans: dict[Hashable, _Plan] = {}
         self._registry_changes = _registry_changes
-        self._stepped_aside: set[Hashable] = set()  # functions and signatures, when called outside any other scope
+        # By function and signature, for calls outside any other scope: the last graph, or None for stepping aside.
+        self._shortcuts: dict[Hashable, weakref.ref[Replay] | None] = {}
         self._aside: Aside | None = None
 
     def whole_calls(self) -> Sequence[WholeCall]:
@@ -52,16 +55,20 @@ class CallableAccount(Account):
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._registry_changes != _registry_changes:  # there may be new winners
-            self._plans, self._stepped_aside, self._registry_changes = {}, set(), _registry_changes
+            self._plans, self._shortcuts, self._registry_changes = {}, {}, _registry_changes
         # After a model has run, all this code is out of the CPU's caches and ten times slower. So the way for a call
-        # that has stepped aside is as short as can be.
+        # that has stepped aside, or has a graph, is as short as can be.
         if self._aside and CURRENT.get() is None:
+            arguments = Arguments(args, kwargs)
             try:
-                aside = (function, Arguments(args, kwargs).signature()) in self._stepped_aside
-            except TypeError:  # symbolic sizes have no hash
-                aside = False
-            if aside:
-                return self._aside.run(function, args, kwargs)
+                shortcut = self._shortcuts[function, arguments.signature()]
+            except (KeyError, TypeError):  # symbolic sizes have no hash
+                pass
+            else:
+                if shortcut is None:
+                    return self._aside.run(function, args, kwargs)
+                if (replay := shortcut()) and replay.repeats(arguments) and not switch.is_off():
+                    return replay(arguments.tensors)
         parent = enclosing()
         policy = self.policy.within(parent.policy) if parent else self.policy
         idle = policy.enabled is False or not (policy.kind or self.policy.graph) or switch.is_off()
@@ -71,10 +78,12 @@ class CallableAccount(Account):
             arguments = Arguments(args, kwargs)
             signature = arguments.signature()
             plan = self._plans.get((function, policy, signature)) or self._plan(function, policy, arguments)
-        if plan.form == STOCK_FORM and parent is None and len(self._stepped_aside) < _MOST_ASIDE:
-            self._stepped_aside.add((function, signature))
+        result = plan.call(arguments)
+        graph = plan.graphs.last_replayed if plan.form and plan.form.graph else None
+        if (graph or plan.form == STOCK_FORM) and parent is None and len(self._shortcuts) < _MOST_SHORTCUTS:
+            self._shortcuts[function, signature] = graph
             self._aside = self._aside or Aside(self)
-        return plan.call(arguments)
+        return result
 
     def _plan(self, function: Callable[..., Any], policy: Policy, arguments: Arguments) -> "_Plan":
         signature = arguments.signature() if len(self._plans) < _MOST_EXACT else arguments.coarse_signature()
@@ -109,7 +118,7 @@ class _Plan:
         shapes = ("nested" if t.is_nested else "x".join(map(str, t.shape)) or "()" for t in first.tensors)
         self._shapes = ", ".join(shapes) if signature else "..."
         self._lock = threading.Lock()  # held by the one call that is being measured
-        self._graphs = Graphs(function, lambda form, args, kwargs: account.run(form, function, args, kwargs))
+        self.graphs = Graphs(function, lambda form, args, kwargs: account.run(form, function, args, kwargs))
         self.form: Form | None = None  # the verdict
         self._contest: Contest | None = None
         self._place: tuple[Any, str] | None = None  # of the verdict in the table
@@ -138,7 +147,7 @@ class _Plan:
         return self._account.run(form, self._function, arguments.args, arguments.kwargs)
 
     def _replay(self, form: Form, arguments: Arguments) -> Any:
-        outcome = self._graphs.call(form, arguments)
+        outcome = self.graphs.call(form, arguments)
         if isinstance(outcome.trouble, NoGraph):  # from now on, the best of the other forms
             self._notes.append(f"no graph: {outcome.trouble.reason}")
             eager = [each for each in _FORMS if not each.graph and each.name in self._times]
@@ -180,7 +189,7 @@ class _Plan:
     def _race(self, contest: Contest, arguments: Arguments) -> Any:
         form, spent = contest.next_form(), self._budget_spent()
         if form.graph:
-            outcome, seconds = timing.time_whole_call(partial(self._graphs.call, form, arguments))
+            outcome, seconds = timing.time_whole_call(partial(self.graphs.call, form, arguments))
             result = outcome.result
             if isinstance(outcome.trouble, NoGraph):
                 for each in [each for each in contest.forms if each.graph]:
@@ -203,7 +212,7 @@ class _Plan:
 
     def _settle(self, form: Form, times: Mapping[str, float]) -> None:
         self.form, self._times, self._contest = form, times, None
-        self._graphs.keep_only(form)
+        self.graphs.keep_only(form)
         if times and self._place and self._policy.on_miss != "stock":
             verdict = Verdict(form.name, tuple((name, float(f"{seconds:.4g}")) for name, seconds in times.items()))
             table_at(self._policy.rules().persist).add([Line(FORMAT, self._place[1], self._place[0], verdict=verdict)])

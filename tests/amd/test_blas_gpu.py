@@ -109,13 +109,3 @@ def test_it_passes_its_self_test_then_races_and_serves_its_bucket(device, monkey
         out = F.linear(x[:71], weight, bias)
     assert len(calls) == before + 1
     torch.testing.assert_close(out, F.linear(x[:71], weight, bias), rtol=1e-2, atol=1e-2)
-
-
-def test_a_solution_beats_stock_on_the_real_clock(device):
-    """Somewhere among a decoder's products. Run it with -s for the figures."""
-    with amdtune.tuned(backends=["hipblaslt"]) as scope:
-        for rows, inner, outer in [(1, 768, 768), (8, 3072, 768), (32, 14336, 4096), (128, 768, 3072), (64, 8192, 512)]:
-            x, weight = (torch.randn(n, inner, device=device, dtype=torch.float16) for n in (rows, outer))
-            F.linear(x, weight, weight[:, 0].contiguous())
-    print(scope.report())
-    assert any(row.backend == "hipblaslt" for row in scope.report().rows)

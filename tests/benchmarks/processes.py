@@ -1,9 +1,10 @@
-"""First calls, each in a process of its own."""
+"""What needs a process of its own: first calls, and torch.compile."""
 
 import multiprocessing
 import os
-import time
+import statistics
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import torch
 
@@ -14,29 +15,44 @@ from tests.benchmarks import workloads
 HOST_BOUND = ("opt-125m", "llama-1b-token", "sd15-unet")
 _IMPORTED_BEFOREHAND = [__name__, "transformers.models.llama.modeling_llama", "diffusers.models.autoencoders"]
 
-
-def compiled(name, model):
-    return torch.compile(model, mode="reduce-overhead" if name in HOST_BOUND else None)
+_calls = {}  # by form, in a process that has made a first call
 
 
-def in_new_processes(count=1):
+def rounds_for(name):
+    return 41 if name in HOST_BOUND else 7
+
+
+def new_process():
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the imports ask for a GPU, and any other way spoils a fork
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_IMPORTED_BEFOREHAND)
-    return ProcessPoolExecutor(count, context)
+    return ProcessPoolExecutor(1, context)
+
+
+@torch.inference_mode()
+def _seconds(form):
+    return timing.time_whole_call(_calls[form])[1]
 
 
 def first_call(name, form, environment):
-    """Returns its seconds, and how many timings the tuner made."""
+    """Returns its seconds, and how many races the tuner ran."""
     os.environ.update(environment)
     timers, timer_for = [], timing.timer_for
     timing.timer_for = lambda *args: timers.append(args) or timer_for(*args)
     model, args, kwargs = workloads.build(name)
-    model = {"stock": lambda: model, "tuned": lambda: amdtune.tuned(model), "compile": lambda: compiled(name, model)}[
-        form
-    ]()
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    with torch.inference_mode():
-        model(*args, **kwargs)
-    torch.cuda.synchronize()
-    return time.perf_counter() - began, len(timers)
+    _calls["stock"] = partial(model, *args, **kwargs)
+    if form == "tuned":
+        model = amdtune.tuned(model)
+    elif form == "compile":
+        model = torch.compile(model, mode="reduce-overhead" if name in HOST_BOUND else None)
+    _calls[form] = partial(model, *args, **kwargs)
+    seconds = _seconds(form)
+    torch.cuda.empty_cache()
+    return seconds, len(timers)
+
+
+def speed_up_of_compiled(name):
+    """In the process that compiled the model."""
+    rounds = [(_seconds("stock"), _seconds("compile")) for _ in range(3 + rounds_for(name))]
+    stock, compiled = map(statistics.median, zip(*rounds[3:], strict=True))
+    return stock / compiled

@@ -16,8 +16,10 @@ class EmptyMode(TorchFunctionMode):
 
 
 def calls_on(device):
+    dtype = torch.float32 if str(device) == "cpu" else torch.float16  # what models run in
     x, weight, bias, gain, image, filters = (
-        torch.randn(shape, device=device) for shape in [(2, 4), (4, 4), (4,), (4,), (1, 4, 3, 3), (4, 4, 1, 1)]
+        torch.randn(shape, device=device, dtype=dtype)
+        for shape in [(2, 4), (4, 4), (4,), (4,), (1, 4, 3, 3), (4, 4, 1, 1)]
     )
     return {
         "other op (neg)": lambda: x.neg(),

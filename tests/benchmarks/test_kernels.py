@@ -106,10 +106,14 @@ def test_bandwidth(case, device, versus, figures):
     op, x = name.split()[0], specs[0]
     result = x.resized(OPS[op].result_shape(*specs))
     winner, graph = fastest(backend, op, argument_sets(op, specs, device), result)
-    source = torch.randn(COLD_BYTES // 4, device=device)
-    copy = Replayed(torch.Tensor.copy_, [(torch.empty_like(source), source)] * 4)
-    ours, copying = versus(graph, copy, rounds=7)
-    ours, copy_rate = ours / 4 / graph.calls, 2 * COLD_BYTES / (copying / 4 / copy.calls)
+    source, target = torch.randn(2, COLD_BYTES // 4, device=device)
+
+    def sixteen_copies():  # not from a graph, where a copy runs on a slower engine
+        for _ in range(16):
+            target.copy_(source)
+
+    ours, copying = versus(graph, sixteen_copies, rounds=7)
+    ours, copy_rate = ours / 4 / graph.calls, 2 * COLD_BYTES / (copying / 16)
     columns = {"candidate": winner, "us": round(ours * 1e6), "copy_TB_s": copy_rate / 1e12}
     figures("share of copy bandwidth", f"{name} ({backend})", **columns, share=moved / ours / copy_rate)
 
@@ -147,7 +151,7 @@ def matrix_cases():
         yield f"{op} {list(x.shape)} channels-last", last, "stock", OPS[op].stock
         yield f"{op} {list(x.shape)} with bias", (x, weight, spec(T, channels), *geometry), "stock", OPS[op].stock
     attention = OPS["scaled_dot_product_attention"]
-    for heads, size, causal in [(32, 64, False), (32, 64, True), (24, 128, False), (24, 128, True)]:
+    for heads, size, causal in [(16, 40, False), (32, 64, False), (32, 64, True), (24, 128, False), (24, 128, True)]:
         specs = *[spec(T, 1, heads, 4096, size)] * 3, None, 0.0, causal, None, False
         yield f"{attention.name} {heads} x 4096 x {size}{' causal' * causal}", specs, "flash", flash
     for tokens in (4096, 16384):
@@ -165,3 +169,13 @@ def test_matrix_kernels(case, device, versus, figures):
     row = name.replace("scaled_dot_product_", "")
     columns = {"candidate": winner, "us": math.ceil(ours / 4 / graph.calls * 1e6), "baseline": baseline_name}
     figures("speed over a baseline", row, **columns, ratio=theirs / ours)
+
+
+@pytest.mark.parametrize(("rows", "outer", "inner"), [(8192, 8192, 2048), (128, 3072, 768), (64, 512, 8192)])
+def test_blas_solutions(rows, outer, inner, device, versus, figures):
+    """The best of hipBLASLt's solutions, or of cuBLASLt's, against the library's own pick."""
+    sets = argument_sets("linear", (spec(T, rows, inner), spec(T, outer, inner), None), device)[:16]
+    winner, graph = fastest("hipblaslt", "linear", sets)
+    ours, theirs = versus(graph, Replayed(F.linear, sets), rounds=7)
+    columns = {"candidate": winner, "us": ours / 4 / graph.calls * 1e6, "baseline": "stock"}
+    figures("speed over a baseline", f"linear {rows} x [{outer}, {inner}]", **columns, ratio=theirs / ours)

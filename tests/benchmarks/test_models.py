@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import amdtune
+from amdtune import cli
 from tests.benchmarks import processes, workloads
 from tests.benchmarks.test_interception import EmptyMode
 
@@ -66,7 +67,6 @@ def workload(request, folder):
     workload = Workload(request.param, folder)
     yield workload
     vars(workload).clear()
-    torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -80,7 +80,7 @@ def peak_memory(run):
 @pytest.fixture
 def compare(workload, versus, figures):
     def measure(form, run):
-        ours, stock = versus(run, workload.stock, rounds=41 if workload.name in processes.HOST_BOUND else 7)
+        ours, stock = versus(run, workload.stock, rounds=processes.rounds_for(workload.name))
         error, stock_error = workload.error(run), workload.error(workload.stock)
         figures(ERROR, workload.name, stock=stock_error, **{f"{form}_error": error})
         figures(SPEED, workload.name, stock_ms=stock * 1e3, **{form: stock / ours})
@@ -97,7 +97,7 @@ def test_first_calls(workload, folder, benchmark, figures):
 
     def three_processes():
         for form in ("stock", "tuned", "tuned"):
-            with processes.in_new_processes() as pool:
+            with processes.new_process() as pool:
                 measured.append(pool.submit(processes.first_call, workload.name, form, caches).result())
 
     benchmark.pedantic(three_processes, rounds=1)
@@ -139,23 +139,36 @@ def test_graph_and_channels_last(workload, compare, figures):
     print(amdtune.report(model))
 
 
-@pytest.fixture(scope="module")
-def compile_seconds(request, folder):
-    """All models compile at once, which fills Inductor's cache for the benchmark."""
-    names = {item.callspec.params["workload"] for item in request.session.items if "test_compile[" in item.name}
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
-    caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "inductor/triton")}
-    with processes.in_new_processes(len(names)) as pool:
-        jobs = {name: pool.submit(processes.first_call, name, "compile", caches) for name in names}
-    return {name: job.result()[0] for name, job in jobs.items()}
-
-
-def test_compile(workload, compile_seconds, folder, compare, figures, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder / "inductor/triton"))
-    run = partial(workload.call, processes.compiled(workload.name, workload.model))
+def test_record_tune_deploy(workload, folder, versus, figures):
+    """At deployment, a miss is an error."""
+    if workload.name not in ("opt-125m", "sdxl-vae"):
+        pytest.skip("two models show it")
+    shipped, online = folder / f"{workload.name}-offline.jsonl", amdtune.tuned(persist=workload.results)
+    workload.within(amdtune.tuned(persist=shipped, on_miss="record"))
     began = time.perf_counter()
-    run()
-    figures(FIRST, workload.name, compile=compile_seconds[workload.name], compile_cached=time.perf_counter() - began)
-    for _ in range(3):
-        run()
-    compare("compile", run)
+    assert cli.main(["tune", str(shipped)]) == 0
+    seconds, deployed = time.perf_counter() - began, amdtune.tuned(persist=shipped, on_miss="error")
+    runs = partial(workload.within, deployed), partial(workload.within, online)
+    ours, theirs = versus(*runs, rounds=processes.rounds_for(workload.name))
+    figures("record, tune, deploy", workload.name, seconds_to_tune=seconds, speed_over_online_tuning=theirs / ours)
+
+
+@pytest.fixture(scope="module")
+def compiled(request, folder):
+    """By model: a process that has compiled it, and the seconds that took. They all compile at once."""
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    names = [item.callspec.params["name"] for item in request.session.items if item.originalname == "test_compile"]
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "inductor/triton")}
+    pools = {name: processes.new_process() for name in names}
+    jobs = {name: pool.submit(processes.first_call, name, "compile", caches) for name, pool in pools.items()}
+    return {name: (pools[name], job.result()[0]) for name, job in jobs.items()}
+
+
+@pytest.mark.parametrize("name", workloads.SUITE)
+def test_compile(name, compiled, benchmark, figures):
+    process, seconds = compiled[name]
+    with process:
+        speed_up = benchmark.pedantic(lambda: process.submit(processes.speed_up_of_compiled, name).result(), rounds=1)
+    figures(FIRST, name, compile=seconds)
+    figures(SPEED, name, compile=speed_up)

@@ -26,6 +26,7 @@ def test_tiny_llama_on_the_cpu(versus, figures):
             tuned(tokens)
         ours, theirs = versus(partial(tuned, tokens), partial(stock, tokens), rounds=301)
     figures(TABLE, "tiny Llama, CPU, decorator", stock_ms=theirs * 1e3, speed_up=theirs / ours)
+    print(*amdtune.report(tuned).whole_calls)
 
 
 @pytest.mark.gpu

@@ -58,6 +58,7 @@ class Graphs:
     def __init__(self, function: Callable[..., Any], run: Callable[[Form, Any, Any], tuple[Any, Entry]]) -> None:
         self._function, self._run = function, run
         self._slots: dict[tuple[Hashable, ...], _Slot] = {}
+        self.last_replayed: weakref.ref[Replay] | None = None
 
     def keep_only(self, form: Form) -> None:
         self._slots = {key: slot for key, slot in self._slots.items() if key[0] == form}
@@ -80,6 +81,7 @@ class Graphs:
                 elif replay and not replay.finds_in_place(tensors):
                     slot.drop_graph()
                 elif replay and not replay.would_miss_a_write(tensors):
+                    self.last_replayed = weakref.ref(replay)
                     return Outcome(replay(tensors), False)
                 slot.addresses = [
                     at if at == t.data_ptr() else None for at, t in zip(slot.addresses, tensors, strict=True)

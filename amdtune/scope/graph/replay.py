@@ -1,5 +1,6 @@
 """One captured call: taking new arguments in, and handing out results that are the caller's to keep."""
 
+import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -132,6 +133,7 @@ class Replay:
         self._addresses = self._current_addresses()
         self._outside = held | (capture.hazards.outside.keys() - passed)
         self._needs_no_gradient = torch.is_grad_enabled()
+        self._scalars, self._same_tensors = (arguments.structure, arguments.values), _guard_of(arguments.tensors)
 
     def _current_addresses(self) -> list[int]:
         addresses = list(map(Tensor.data_ptr, self._held))
@@ -146,6 +148,21 @@ class Replay:
         if not (self._same_switches() and self._same_python_state() and self._current_addresses() == self._addresses):
             return False
         return not (self._needs_no_gradient and any(tensor.requires_grad for tensor in self._held))
+
+    def repeats(self, arguments: Arguments) -> bool:
+        """A quick test that a call is just like the captured one, and that no mode is watching it."""
+        if _private.count_function_modes() or _private.count_dispatch_modes():
+            return False
+        tensors = arguments.tensors
+        with _private.without_function_modes():
+            return (
+                (arguments.structure, arguments.values) == self._scalars
+                and self._same_tensors(*tensors)
+                and all(map(operator.is_, arguments.objects, self._objects))
+                and self.finds_in_place(tensors)
+                and not (torch.cuda.is_current_stream_capturing() or self.would_miss_a_write(tensors))
+                and self.is_current()
+            )
 
     def finds_in_place(self, tensors: Sequence[Tensor]) -> bool:
         return [tensors[place].data_ptr() for place in self.inputs.pinned] == self.inputs.addresses
@@ -163,6 +180,13 @@ class Replay:
             self.replays += 1
             inputs.write_back(tensors)
             return self._outputs.make(tensors)
+
+
+def _guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """It passes nothing where it could not see a change of inference mode, of autocast's dtype or of aliasing."""
+    if not tensors or len(set(map(id, tensors))) < len(tensors) or _private.any_autocast_enabled():
+        return lambda *_: False
+    return _private.tensor_guard(tensors)
 
 
 def shares_memory(tensors: Sequence[Tensor], copied: Sequence[int], outside: Any) -> bool:
