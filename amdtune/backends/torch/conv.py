@@ -96,8 +96,9 @@ def _bypass_may_gain(conv: Conv) -> bool | str:
         return "stock does not use MIOpen or cuDNN here"
     if conv.groups == conv.x.shape[1]:  # torch has direct depthwise kernels
         return True
-    free, _ = torch.cuda.mem_get_info(conv.x.device)
-    return conv.column_bytes <= max(WORKSPACE_BYTES, free // 8) or "the unfolded input would take too much memory"
+    # Not by free memory, or a later process with more of it would find the race unfinished, and run it again.
+    limit = max(WORKSPACE_BYTES, torch.cuda.get_device_properties(conv.x.device).total_memory // 16)
+    return conv.column_bytes <= limit or "the unfolded input would take too much memory"
 
 
 @conv_route(*_ALL, supports=_bypass_may_gain)
