@@ -221,6 +221,15 @@ def test_names_from_the_file_stay_text(cli, results, tmp_path, fakes):
     assert "<script>alert(1)</script>" in text
 
 
+@pytest.mark.parametrize(("flags", "printed"), [((), "caf\\xe9"), (("--json",), "caf\\u00e9")])
+def test_a_name_that_the_locale_lacks_is_escaped(results, fakes, flags, printed):
+    fakes.add(name="caf\xe9")
+    with amdtune.tuned():
+        F.linear(x, w)
+    out, errors = command("show", results, *flags, env={**os.environ, "PYTHONIOENCODING": "ascii"}).communicate()
+    assert printed in out, errors
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

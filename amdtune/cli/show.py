@@ -1,6 +1,7 @@
 """Print what a results file holds, by time saved."""
 
 import argparse
+import json
 from pathlib import Path
 
 import msgspec
@@ -32,7 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.html:
         _write_page(arguments.html, arguments.file, listed)
     if arguments.json:
-        print(msgspec.json.encode({"rows": [each.as_json() for each in listed]}).decode())
+        rows = json.loads(msgspec.json.encode([each.as_json() for each in listed]))
+        print(json.dumps({"rows": rows}))  # in ASCII, which any locale can print
     elif arguments.call is not None:
         row, key, machine = listed[0]
         print(printable(key), printable(f"on {machine}" if machine else "untuned"), sep="\n")

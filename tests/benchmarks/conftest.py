@@ -52,9 +52,16 @@ def figures(benchmark):
     return add
 
 
+def machine():
+    return f"{torch.cuda.get_device_name() if torch.cuda.is_available() else 'CPU'}, torch {torch.__version__}"
+
+
+def pytest_benchmark_update_machine_info(machine_info):
+    machine_info["gpu"] = machine()
+
+
 def pytest_terminal_summary(terminalreporter):
-    machine = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     for table, rows in _figures.items():
-        terminalreporter.section(f"{table} ({machine}, torch {torch.__version__})")
+        terminalreporter.section(f"{table} ({machine()})")
         cells = [{"": row, **columns} for row, columns in rows.items()]
         terminalreporter.write_line(tabulate(cells, headers="keys", floatfmt=".3g"))

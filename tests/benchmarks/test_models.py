@@ -170,5 +170,5 @@ def test_compile(name, compiled, benchmark, figures):
     process, seconds = compiled[name]
     with process:
         speed_up = benchmark.pedantic(lambda: process.submit(processes.speed_up_of_compiled, name).result(), rounds=1)
-    figures(FIRST, name, compile=seconds)
+    figures(FIRST, name, compiling=seconds)
     figures(SPEED, name, compile=speed_up)
