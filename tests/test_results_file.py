@@ -228,7 +228,7 @@ def test_a_hundred_thousand_shapes_stay_in_bounded_memory(fakes):
         entry = frame.CURRENT.get()
         assert len(entry.counts) <= frame.MAX_DISTINCT_CALLS + 1
         assert (
-            sum(len(alike) for pattern in entry.routes.patterns.values() for alike in pattern.routes.values())
+            sum(len(alike) for pattern in entry.routes._patterns.values() for alike in pattern.routes.values())
             <= routes.MAX_ROUTES
         )
     report = scope.report()

@@ -211,3 +211,18 @@ def test_gated_activations_are_plain_pytorch_outside_a_scope(shape):
     with amdtune.tuned():
         assert torch.equal(functional.gelu_tanh_and_mul(x), F.gelu(gate, approximate="tanh") * up)
         assert functional.silu_and_mul(x).requires_grad
+
+
+def test_a_route_is_not_mistaken_for_a_call_with_other_keywords(fakes):
+    fakes.add("layer_norm")
+    rows, first, second = torch.randn(4, 8), torch.randn(8), torch.randn(8)
+    keywords = [
+        {"weight": first},
+        {"bias": first},
+        {"weight": first, "bias": second},
+        {"bias": first, "weight": second},
+    ]
+    with amdtune.tuned(backends=["fake"]) as scope:
+        results = [torch.layer_norm(rows, (8,), **each) for each in keywords * 2]
+    torch.testing.assert_close(results, [torch.layer_norm(rows, (8,), **each) for each in keywords * 2])
+    assert {row.backend for row in scope.report().rows} == {"fake"}

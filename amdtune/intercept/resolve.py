@@ -2,10 +2,11 @@
 
 import logging
 import numbers
+import operator
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,10 +19,10 @@ from amdtune.cache import Trial
 from amdtune.cache.recorder import recorder_for
 from amdtune.intercept import switch
 from amdtune.intercept.frame import CURRENT, MAX_DISTINCT_CALLS, Decision, Frame, UntunedError
-from amdtune.intercept.routes import Route, picker
+from amdtune.intercept.pattern import misalignment
+from amdtune.intercept.routes import Route
 from amdtune.ops import Args, Bound, Spelling, autocast, describe, obstacle_to, stock_of
 from amdtune.ops.base import switches_of
-from amdtune.ops.spec import ALIGNMENT
 from amdtune.tuning import Budget, Job
 from amdtune.tuning.choose import explained, winners
 from amdtune.tuning.conform import require_like
@@ -37,22 +38,17 @@ _CALLS_BETWEEN_SAVES = 1024
 _MET_IN_CAPTURE = "it was first met during graph capture: run it once before capturing"
 
 
-def misalignment(tensors: Sequence[Tensor]) -> Any:
-    offsets = tuple(tensor.data_ptr() % ALIGNMENT for tensor in tensors)
-    return offsets if any(offsets) else 0
-
-
 def resolve(
     frame: Frame,
     spelling: Spelling,
     func: Any,
     args: Any,
     kwargs: dict[str, Any],
-    values: tuple[Any, ...],
-    pattern_key: Hashable,
+    flat: tuple[Any, dict[str, Any]],
     stale: Route | None,
 ) -> Any:
-    """Run a call that has no route. `values` are all its arguments in a row."""
+    """Run a call that has no route. `flat` are its `args` and `kwargs` with no tensor inside a list."""
+    values = (*flat[0], *flat[1].values())
     tensors = [value for value in values if isinstance(value, Tensor)]
     same_state = _private.global_state_guard()  # out here: whether function modes are on is part of that state
     with _private.without_function_modes():
@@ -62,7 +58,7 @@ def resolve(
         return func(*args, **kwargs)
     allowed = frame.routes.rules.ops
     if bound is None or (allowed is not None and bound.op.name not in allowed):
-        frame.routes.add(pattern_key, values, route, stale)
+        frame.routes.add(spelling, *flat, route, stale)
         return func(*args, **kwargs)
     sight = _Sight(frame, route, spelling, bound, tensors, partial(func, *args, **kwargs))
     began = time.perf_counter()
@@ -70,7 +66,7 @@ def resolve(
     frame.resolving += time.perf_counter() - began
     frame.sights += 1
     if sight.is_final and not switch.is_off():
-        frame.routes.add(pattern_key, values, route, stale)
+        frame.routes.add(spelling, *flat, route, stale)
     frame.counts[route.decision] += 1
     if len(frame.counts) > MAX_DISTINCT_CALLS:
         frame.spill()
@@ -274,7 +270,7 @@ class _Sight:
         order = [places.get(id(arg), len(places) + at) for at, arg in enumerate(op_args)]
         if order == list(range(len(places))):  # the op's arguments are the call's tensors
             return lambda tensors, _, __: kernel(*tensors)
-        arrange = picker(order)
+        arrange = operator.itemgetter(*order)  # of two or more, or the order would be the call's
         return lambda tensors, _, __: kernel(*arrange(tensors + scalars))
 
 

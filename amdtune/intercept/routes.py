@@ -1,7 +1,6 @@
 """Routes: for each exact call seen under a set of rules, what to run."""
 
 import functools
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +13,8 @@ from amdtune.backends import registry
 from amdtune.cache import table_at
 from amdtune.cache.records import Identity
 from amdtune.intercept.frame import Decision, Frame, Rules
-from amdtune.ops import Call
+from amdtune.intercept.pattern import Finder, Pattern, blend_of
+from amdtune.ops import Call, Spelling
 
 MAX_ROUTES = 8192
 _MOST_ALIKE = 64  # routes that only their guards tell apart
@@ -33,33 +33,14 @@ class Route:
     is_stale_in: Callable[[Frame], bool] | None = None  # set where another scope could still tune the call
 
 
-def picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """Takes these items from a tuple, as a tuple."""
-    first = places[0] if places else 0
-    if list(places) == list(range(first, first + len(places))):
-        return operator.itemgetter(slice(first, first + len(places)))
-    return operator.itemgetter(*places)
-
-
-class Pattern:
-    """The calls of one spelling that have the same types of arguments and the same keywords."""
-
-    __slots__ = ("routes", "scalars_of", "second", "tensors_of")
-
-    def __init__(self, values: Sequence[Any]) -> None:
-        places = [place for place, value in enumerate(values) if isinstance(value, Tensor)]
-        self.tensors_of, self.second = picker(places), min(1, len(places) - 1)
-        self.scalars_of = picker([place for place in range(len(values)) if place not in places])
-        self.routes: dict[int, tuple[Route, ...]] = {}  # by a blend of two tensors' sizes, as in `route_call`
-
-
 class Routes:
     """A cache in front of the table. Lookups take no lock: a tuple of routes is replaced, never changed."""
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.table = table_at(rules.persist)
-        self.patterns: dict[Hashable, Pattern] = {}
+        self.finders: dict[Spelling, tuple[Finder, ...]] = {}
+        self._patterns: dict[Hashable, Pattern] = {}
         self.rehearsed: set[tuple[Call, Identity]] = set()  # winners that may be launched first during capture
         self._by_key: dict[str | None, set[tuple[Pattern, int]]] = {}
         self._size = 0
@@ -68,14 +49,18 @@ class Routes:
             self.table.watchers.add(self)
         _all.add(self)
 
-    def add(self, pattern_key: Hashable, values: tuple[Any, ...], route: Route, replacing: Route | None) -> None:
+    def add(self, spelling: Spelling, args: Any, kwargs: dict[str, Any], route: Route, replacing: Route | None) -> None:
+        values = (*args, *kwargs.values())
         with self._lock:
             if self._size >= MAX_ROUTES:
                 self.forget()
-            pattern = self.patterns.get(pattern_key) or self.patterns.setdefault(pattern_key, Pattern(values))
-            tensors = pattern.tensors_of(values)
-            sizes = tensors[0].numel() + 3 * tensors[pattern.second].numel()
-            route.scalars = tuple(list(each) if type(each) is list else each for each in pattern.scalars_of(values))
+            key = (spelling, *map(type, values), *kwargs)
+            if (pattern := self._patterns.get(key)) is None:
+                pattern = self._patterns[key] = Pattern(args, kwargs)
+                self.finders[spelling] = (*self.finders.get(spelling, ()), pattern.find)
+            sizes = blend_of([value for value in values if isinstance(value, Tensor)])
+            scalars = (value for value in values if not isinstance(value, Tensor))
+            route.scalars = tuple(list(each) if type(each) is list else each for each in scalars)
             others = [other for other in pattern.routes.get(sizes, ()) if other is not replacing]
             pattern.routes[sizes] = (route, *others[:_MOST_ALIKE])
             self._by_key.setdefault(route.key, set()).add((pattern, sizes))
@@ -84,7 +69,7 @@ class Routes:
     def forget(self, key: str | None = None) -> None:
         with self._lock:
             if key is None:
-                self.patterns, self._by_key, self._size = {}, {}, 0
+                self.finders, self._patterns, self._by_key, self._size = {}, {}, {}, 0
             for pattern, sizes in self._by_key.pop(key, ()):
                 pattern.routes[sizes] = tuple(route for route in pattern.routes[sizes] if route.key != key)
 
