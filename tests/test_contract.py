@@ -19,6 +19,7 @@ from amdtune.tuning.samples import Sample
 from tests.fakes import ROOT
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
 ON_GPU = torch.cuda.is_available()
 BACKENDS = ["triton"] if INTERPRETED else list(registry.BUILT_IN) if ON_GPU else ["torch"]
 FP8 = (chip_of(torch.device("cuda:0")).fp8_dtypes if ON_GPU else ("float8_e4m3fn",))[:1]
@@ -53,8 +54,9 @@ def hold_to_contract(op, sample, backends=BACKENDS):
     ran, failures = set(), []
     for backend in backends:
         candidates = offers(backend, op, sample.args)[0]
-        if INTERPRETED and sample.args[0].dtype != torch.bfloat16:  # it is slow: one schedule of each kernel will do
-            candidates = {re.sub(r"_\d.*", "", each.name): each for each in reversed(candidates)}.values()
+        if INTERPRETED and not FULL_SWEEP:  # it is slow: one schedule of each kernel, whole and split, shows the logic
+            kinds = {(re.sub(r"_\d.*", "", c.name), bool(re.search(r"_k\d", c.name))): c for c in reversed(candidates)}
+            candidates = kinds.values()
         for candidate in candidates:
             if candidate.refusal(sample.args) is None:
                 try:
@@ -109,12 +111,14 @@ def test_attention_takes_a_mask_of_the_most_negative_float(device):
 
 
 @pytest.mark.skipif(INTERPRETED or ON_GPU, reason="the kernels run in this process")
-def test_triton_kernels_in_the_interpreter():
+@pytest.mark.parametrize("chosen", ["bfloat16", "float32", "not (bfloat16 or float32)"])
+def test_triton_kernels_in_the_interpreter(chosen):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "not double_precision"]
+    chosen += " and not (double_precision or in_the_interpreter)"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
     run = subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-5000:]
-    assert int(run.stdout.splitlines()[-1].split()[0]) >= sum("backward" not in case.op for case in CASES)
+    assert int(run.stdout.splitlines()[-1].split()[0]) >= sum("backward" not in case.op for case in cases("float32"))
 
 
 @pytest.mark.gpu
