@@ -8,6 +8,7 @@ import shutil
 import signal
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 
 import amdtune
 from amdtune.cache import Table, file
+from amdtune.intercept import frame, routes
 from tests.fakes import only_row, run_python, start_python
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
@@ -218,19 +220,19 @@ def test_a_candidate_that_kills_the_process_is_not_tried_again(results):
     assert not list(results.parent.glob("*attempt*"))
 
 
-def test_a_hundred_thousand_shapes_stay_in_bounded_memory(fakes):
-    from amdtune.intercept import frame, routes
-
-    memory = torch.ones(100_001)
-    with pytest.warns(UserWarning, match="budget"), amdtune.tuned(budget=0.2) as scope:  # noqa: PT031
+def test_a_hundred_thousand_shapes_stay_within_the_budget_and_in_bounded_memory(fakes, monkeypatch, results):
+    clock = SimpleNamespace(monotonic=lambda: fakes.timings)  # each timing takes a second
+    monkeypatch.setattr("amdtune.tuning.budget.time", clock)
+    memory = torch.ones(100_000)
+    with pytest.warns(UserWarning, match="budget"), amdtune.tuned(budget=40) as scope:  # noqa: PT031
         for width in range(1, 100_001):
-            F.silu(memory[:width] if width < 200 else memory.as_strided((1 + width % 3, 1), (width // 3, width)))
+            F.silu(memory[:width])
         entry = frame.CURRENT.get()
         assert len(entry.counts) <= frame.MAX_DISTINCT_CALLS + 1
-        assert (
-            sum(len(alike) for pattern in entry.routes._patterns.values() for alike in pattern.routes.values())
-            <= routes.MAX_ROUTES
-        )
+        kept = sum(len(alike) for pattern in entry.routes._patterns.values() for alike in pattern.routes.values())
+        assert max(kept, len(entry.routes._by_key)) <= routes.MAX_ROUTES
+    assert fakes.timings == pytest.approx(40, abs=2)
+    assert len(results.read_text().splitlines()) <= fakes.timings
     report = scope.report()
     assert len(report.rows) == frame.MAX_DISTINCT_CALLS
     assert sum(row.calls for row in report.rows) + report.unlisted_calls == 100_000

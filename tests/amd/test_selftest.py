@@ -127,7 +127,7 @@ def test_a_slow_test_keeps_to_the_budget_and_its_candidates_join_later(held_test
     held_test.set()
     assert changed.wait(60)
     registry.on_change.remove(changed.set)
-    assert tuned_gelu(budget=1).backend == "rocblas"
+    assert tuned_gelu().backend == "rocblas"
     assert held_test.starts == 1
 
 
