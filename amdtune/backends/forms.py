@@ -10,13 +10,24 @@ from typing import Any
 from torch import Tensor
 
 from amdtune.backends.candidate import Kernel
+from amdtune.backends.own_kernels import supports_unless
+from amdtune.kernels.chip import Chip
 from amdtune.kernels.views import is_contiguous
-from amdtune.ops import TensorSpec
+from amdtune.ops import OPS, TensorSpec
 from amdtune.ops.attention import scale_of
 
 ATTENTION = "scaled_dot_product_attention"
 VECTOR = 8  # elements that compiled kernels load at once
 _HALVES = ("float16", "bfloat16")
+
+
+def library_supports_unless(refusal: Callable[..., str | None], op: str, chip: Chip) -> Callable[..., bool | str]:
+    """As `supports_unless`, for a kernel with 32-bit offsets."""
+
+    def why_not(*specs: Any) -> str | None:
+        return refusal(*specs) or why_too_large(OPS[op].result_shape(*specs), *specs)
+
+    return supports_unless(why_not, op, chip)
 
 
 def why_not_half(spec: TensorSpec) -> str | None:
@@ -44,6 +55,11 @@ def why_not_parameters(x: TensorSpec, *parameters: TensorSpec | None) -> str | N
 
 def why_not_vectors(x: TensorSpec, width: int) -> str | None:
     return f"the width is not a multiple of {VECTOR}" if width % VECTOR else why_unaligned(x)
+
+
+def why_not_rows(x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> str | None:
+    """Of a layer or RMS norm's arguments, whose last is eps."""
+    return why_not_parameters(x, *rest[:-1]) or why_not_vectors(x, math.prod(shape))
 
 
 def why_not_batched(a: TensorSpec, b: TensorSpec) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from amdtune.backends.candidate import Candidate, Kernel
-from amdtune.backends.own_kernels import common_refusal, source_version, specs_of
+from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
 from amdtune.kernels.chip import Chip, chip_of
 from amdtune.kernels.hip import plans, runtime
 from amdtune.ops import Args, TensorSpec
@@ -44,10 +44,7 @@ def candidates_on(chip: Chip, op: str, version: str) -> Iterator[Candidate]:
     if op not in _KERNELS:
         return
     refusal, kernel = _KERNELS[op]
-
-    def supports(*args: Any) -> bool | str:
-        specs = specs_of(args)
-        return common_refusal(op, chip, specs) or refusal(*specs) or True
+    supports = supports_unless(refusal, op, chip)
 
     def build(threads: int, _: TensorSpec, *args: Any) -> Kernel:
         return kernel(chip, threads, *specs_of(args))

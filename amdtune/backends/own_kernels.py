@@ -1,7 +1,9 @@
 """What the backends of our own kernels share."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from amdtune import kernels
 from amdtune.kernels.chip import Chip
@@ -17,6 +19,16 @@ _MATRIX_OPS = ("linear", "matmul", "scaled_mm", "conv1d", "conv2d", "conv3d", "s
 
 def specs_of(args: Args) -> Args:
     return tuple(map(describe_arg, args))
+
+
+def supports_unless(refusal: Callable[..., str | None], op: str, chip: Chip) -> Callable[..., bool | str]:
+    """A candidate's `supports`, from its kernel's reason to refuse the specs of a call."""
+
+    def supports(*args: Any) -> bool | str:
+        specs = specs_of(args)
+        return common_refusal(op, chip, specs) or refusal(*specs) or True
+
+    return supports
 
 
 def common_refusal(op: str, chip: Chip, specs: Args) -> str | None:

@@ -14,9 +14,9 @@ from torch import Tensor
 from amdtune.backends import forms
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.native import declining, why_not_rocm
-from amdtune.backends.own_kernels import common_refusal, specs_of
+from amdtune.backends.own_kernels import specs_of
 from amdtune.kernels.chip import chip_of
-from amdtune.ops import OPS, Args, TensorSpec
+from amdtune.ops import Args, TensorSpec
 from amdtune.ops.attention import scale_of
 from amdtune.ops.norm import rms_eps
 from amdtune.ops.spec import DTYPES
@@ -58,7 +58,7 @@ def load(device: torch.device) -> Any:
 def _why_not_norm(x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> str | None:
     if math.prod(shape) > 8192:  # it has a kernel for any width up to here, and only for a few beyond
         return "the rows are wider than 8192"
-    return forms.why_not_parameters(x, *rest[:-1]) or forms.why_not_vectors(x, math.prod(shape))
+    return forms.why_not_rows(x, shape, *rest)
 
 
 def _norm(extension: Any, name: str, device: torch.device, x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> Kernel:
@@ -129,12 +129,7 @@ def candidates(op: str, args: Args) -> Iterator[Candidate]:
         yield declining("te", name, version(), "this release of TransformerEngine does not have it")
         return
 
-    def supports(*args: Any) -> bool | str:
-        specs = specs_of(args)
-        reason = common_refusal(op, chip, specs) or refusal(*specs)
-        return reason or forms.why_too_large(OPS[op].result_shape(*specs), *specs) or True
-
     def build(_: TensorSpec, *args: Any) -> Kernel:
         return kernel(extension, name, chip.device, *specs_of(args))
 
-    yield Candidate("te", name, version(), build, supports)
+    yield Candidate("te", name, version(), build, forms.library_supports_unless(refusal, op, chip))

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from amdtune.cache import FORMAT, Entry, Line, Machine
+from amdtune.cache import FORMAT, Entry, Line
 from amdtune.cache.file import BadLine, ResultsFile, encode
+from amdtune.cache.table import Place
 from amdtune.ops import OPS, Call, key_of, obstacle_to
 from amdtune.ops.spec import DTYPES
 
@@ -16,10 +17,10 @@ class NotOurs(Exception):
 
 class Inventory:
     def __init__(self) -> None:
-        self.entries: dict[tuple[Machine, str], Entry] = {}
+        self.entries: dict[Place, Entry] = {}
         self.counts: Counter[Call] = Counter()  # as recorded
         self.records: dict[Call, Line] = {}
-        self.verdicts: dict[tuple[Machine, str], Line] = {}
+        self.verdicts: dict[Place, Line] = {}
         self.unknown: dict[bytes, None] = {}  # lines that a later amdtune wrote
 
     def read(self, path: Path, complain: Callable[[BadLine], None]) -> "Inventory":

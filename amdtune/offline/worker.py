@@ -18,9 +18,9 @@ from msgspec.structs import replace
 from amdtune import _private
 from amdtune.backends import explain
 from amdtune.cache import STOCK, Line, table_at
+from amdtune.kernels.views import itemsize
 from amdtune.ops import OPS, Call, describe
 from amdtune.ops.base import switches_of
-from amdtune.ops.spec import DTYPES
 from amdtune.tuning import Budget, Job, Limits
 from amdtune.tuning.samples import random_args
 
@@ -89,8 +89,8 @@ def _tune(call: Call, setup: Setup, device: torch.device, budget: Budget, noting
 
 def _why_too_large(call: Call, device: torch.device) -> str | None:
     op = OPS[call.op]
-    sizes = [max(spec.span, spec.numel) * DTYPES[spec.dtype].itemsize for spec in call.tensors]
-    sizes.append(math.prod(op.result_shape(*call.args)) * DTYPES[call.tensors[0].dtype].itemsize)
+    sizes = [max(spec.span, spec.numel) * itemsize(spec) for spec in call.tensors]
+    sizes.append(math.prod(op.result_shape(*call.args)) * itemsize(call.tensors[0]))
     if max(sizes) > MAX_TENSOR_BYTES or op.work(*call.args) > _MAX_WORK:
         return "it is too large: a tensor may have 1 TiB, and a call 2^52 multiply-adds"
     needed, memory = _COPIES * sum(sizes) / 2**30, _memory_of(device) / 2**30

@@ -1,15 +1,16 @@
 """An adapter: one of aiter's functions, the calls that it can take, and how it is called."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from amdtune.backends import forms
 from amdtune.backends.aiter.release import Function, Release
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.native import declining
-from amdtune.backends.own_kernels import common_refusal, specs_of
+from amdtune.backends.own_kernels import specs_of
 from amdtune.kernels.chip import Chip
-from amdtune.ops import OPS, TensorSpec
+from amdtune.ops import TensorSpec
 
 ANY_CHIP = ("gfx",)
 INSTINCT = ("gfx90a", "gfx942", "gfx950")
@@ -35,18 +36,10 @@ def adapted(backend: str, adapter: Adapter, chip: Chip, release: Release | str) 
     if reason := _why_absent(adapter, function, chip, release):
         return declining(backend, adapter.name, release.version, reason)
 
-    def supports(*args: Any) -> bool | str:
-        specs = specs_of(args)
-        return (
-            common_refusal(adapter.op, chip, specs)
-            or adapter.refusal(chip, *specs)
-            or forms.why_too_large(OPS[adapter.op].result_shape(*specs), *specs)
-            or True
-        )
-
     def build(result: TensorSpec, *args: Any) -> Kernel:
         return adapter.kernel(function, chip, result, *specs_of(args))
 
+    supports = forms.library_supports_unless(partial(adapter.refusal, chip), adapter.op, chip)
     return Candidate(backend, adapter.name, release.version, build, supports, compiles=True)
 
 

@@ -18,7 +18,7 @@ _TRITON = ["ops.triton.attention.mha:flash_attn_func", "ops.triton.mha:flash_att
 _TO_NEAREST_EVEN = 0
 
 
-def _why_not_triton(_: Chip, *specs: Any) -> str | None:
+def why_not_attention(_: Chip, *specs: Any) -> str | None:
     return forms.why_not_flash(*specs)
 
 
@@ -55,10 +55,10 @@ def compiled_attention(function: Function, _: Chip, result: TensorSpec, *specs: 
 
 def adapters(op: str, specs: Args, chip: Chip, release: Release) -> Iterator[Adapter]:
     if release.ships_config("MHA-DEFAULT", chip.arch):
-        yield Adapter(op, "triton", _TRITON, _why_not_triton, partial(_triton, None))
+        yield Adapter(op, "triton", _TRITON, why_not_attention, partial(_triton, None))
     else:
         for tile in configs.attention_tiles(chip, specs[0].shape[-1]):
             yield Adapter(
-                op, f"triton:{tile}", _TRITON, _why_not_triton, partial(_triton, configs.attention_config(tile))
+                op, f"triton:{tile}", _TRITON, why_not_attention, partial(_triton, configs.attention_config(tile))
             )
     yield Adapter(op, "asm", ["ops.mha:fmha_v3_fwd"], _why_not_assembly, compiled_attention, WITH_ASSEMBLY)

@@ -22,7 +22,7 @@ _WIDEST = 8192  # beyond it, the compiled RMS norm is another module, which the 
 
 def _why_not_triton(_: Chip, x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> str | None:
     # The RMS kernel tells the compiler that every row is aligned.
-    return forms.why_not_parameters(x, *rest[:-1]) or forms.why_not_vectors(x, math.prod(shape))
+    return forms.why_not_rows(x, shape, *rest)
 
 
 def _why_not_compiled(chip: Chip, x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> str | None:

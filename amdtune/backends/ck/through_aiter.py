@@ -8,7 +8,7 @@ from torch import Tensor
 from amdtune.backends import forms
 from amdtune.backends.aiter import release
 from amdtune.backends.aiter.adapters import INSTINCT, Adapter, adapted
-from amdtune.backends.aiter.attention import compiled_attention
+from amdtune.backends.aiter.attention import compiled_attention, why_not_attention
 from amdtune.backends.aiter.gemm import dense_scales, why_not_scaled
 from amdtune.backends.aiter.release import Function
 from amdtune.backends.candidate import Candidate, Kernel
@@ -53,16 +53,12 @@ def _scaled(function: Function, *_: Any) -> Kernel:
     )
 
 
-def _why_not_attention(_: Chip, *specs: Any) -> str | None:
-    return forms.why_not_flash(*specs)
-
-
 ADAPTERS = [
     Adapter(
         "matmul", "batched", ["ops.batched_gemm_op_bf16:batched_gemm_bf16_CK"], _why_not_batched, _batched, INSTINCT
     ),
     Adapter("scaled_mm", "fp8", ["ops.gemm_op_a8w8:gemm_a8w8_CK"], _why_not_scaled, _scaled, INSTINCT),
-    Adapter(forms.ATTENTION, "flash", ["ops.mha:mha_fwd"], _why_not_attention, compiled_attention, INSTINCT),
+    Adapter(forms.ATTENTION, "flash", ["ops.mha:mha_fwd"], why_not_attention, compiled_attention, INSTINCT),
 ]
 SERVES = tuple(adapter.op for adapter in ADAPTERS)
 

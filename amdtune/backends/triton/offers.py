@@ -10,7 +10,7 @@ import triton
 
 from amdtune import _private
 from amdtune.backends.candidate import Candidate, Kernel
-from amdtune.backends.own_kernels import common_refusal, source_version, specs_of
+from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import activation, attention, channel_norm, conv, gemm, resample, row_norm
 from amdtune.kernels.triton.launch import Schedule
@@ -34,10 +34,7 @@ class Offer(NamedTuple):
 def candidates(op: str, args: Args, chip: Chip) -> Iterator[Candidate]:
     specs = specs_of(args)
     for offer in _OFFERS.get(op, []):
-
-        def supports(*args: Any, offer: Offer = offer) -> bool | str:
-            specs = specs_of(args)
-            return common_refusal(op, chip, specs) or offer.refusal(*specs) or True
+        supports = supports_unless(offer.refusal, op, chip)
 
         def build(schedule: Schedule | None, result: TensorSpec, *args: Any, offer: Offer = offer) -> Kernel:
             return offer.build(chip, schedule, result, *specs_of(args))
