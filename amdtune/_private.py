@@ -54,7 +54,7 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test that tensors equal these in type, dtype, device, sizes, strides and `requires_grad`.
 
     It compares dispatch keys too, the thread's included. That tells apart sparse, negated and wrapped tensors,
-    autocast, inference mode, tracing and the presence of a dispatch mode.
+    autocast, inference mode and torch.jit's tracing. It overlooks the dispatch modes that torch.compile ignores.
     """
     if len(set(map(id, tensors))) < len(tensors):  # one guard rejects a tensor that it is given twice
         guards = [tensor_guard([tensor]) for tensor in tensors]
@@ -171,8 +171,7 @@ def is_being_traced() -> bool:
     )
 
 
-def in_forward_ad() -> bool:
-    return forward_ad._current_level >= 0
+forward_ad_level = functools.partial(vars(forward_ad).__getitem__, "_current_level")  # -1 when it is off
 
 
 def has_plain_memory(tensor: Tensor) -> bool:
@@ -192,12 +191,15 @@ def has_autocast_rule(operator: str, device_type: str) -> bool:
 
 # Readers of process-wide switches. The public properties cost ten times as much, and every hit reads some.
 
+deterministic = _C._get_deterministic_algorithms
 cudnn_enabled = _C._get_cudnn_enabled
 cudnn_benchmark = _C._get_cudnn_benchmark
 cudnn_deterministic = _C._get_cudnn_deterministic
 mkldnn_enabled = _C._get_mkldnn_enabled
 preferred_blas = _C._get_blas_preferred_backend
 fp16_accumulation = _C._get_cublas_allow_fp16_accumulation
+fp16_reduction = _C._get_cublas_allow_fp16_reduced_precision_reduction
+bf16_reduction = _C._get_cublas_allow_bf16_reduced_precision_reduction
 flash_sdp_enabled = _C._get_flash_sdp_enabled
 efficient_sdp_enabled = _C._get_mem_efficient_sdp_enabled
 cudnn_sdp_enabled = _C._get_cudnn_sdp_enabled

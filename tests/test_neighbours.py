@@ -107,6 +107,15 @@ def test_tracers_record_stock(raw, intercept, trace):
     torch.testing.assert_close(traced(-x), F.linear(-x, module.weight))
 
 
+def test_fake_tensor_mode_over_real_tensors_runs_no_winner(raw, intercept):
+    from torch._subclasses import FakeTensor, FakeTensorMode
+
+    with amdtune.tuned(intercept=intercept), FakeTensorMode(allow_non_fake_inputs=True):
+        result = F.linear(x, w)
+    assert isinstance(result, FakeTensor)
+    assert raw.calls == 0
+
+
 def test_function_transforms_and_forward_gradients(raw, intercept):
     def everything():
         with forward_ad.dual_level():

@@ -1,36 +1,126 @@
-"""The lookup that both modes share. Every recognised call runs this, so each line here has been timed."""
+"""A hit: finding a call's route and following it.
 
-from typing import Any
+Beside a call into torch, each loop and each Python frame costs several times what it does alone, as they compete for
+the processor's caches. So a hit is one function, written out for its pattern of arguments.
+"""
 
-from amdtune.intercept.frame import Frame
-from amdtune.intercept.resolve import fall_back, resolve
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from torch import Tensor
+
+from amdtune import _private
 from amdtune.ops import Spelling
+from amdtune.ops.spec import ALIGNMENT
 
+if TYPE_CHECKING:
+    from amdtune.intercept.routes import Route
 
-def route_call(frame: Frame, spelling: Spelling, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a call by its route."""
-    flat_args, flat_kwargs = _flattened(args, kwargs) if spelling.takes_tensor_lists else (args, kwargs)
-    for find in frame.routes.finders.get(spelling, ()):
-        if found := find(flat_args, flat_kwargs):
-            break
+Server: TypeAlias = Callable[..., Any]  # of frame, spelling, func, args and kwargs. It runs the call
+
+# Types and two sizes narrow the routes down, and guards in C++ find the exact one. Types are exact: a subclass's
+# memory may mean anything, and it never gets a pattern. Only names of our own are filled in.
+_SERVER = """
+def serve(frame, spelling, func, args, kwargs):
+    flat_args, flat_kwargs = {flat}
+    if len(flat_args) != {positional} or len(flat_kwargs) != {named}:
+        return otherwise(frame, spelling, func, args, kwargs)
+    [{args}] = flat_args
+    {take_kwargs}
+    for route in routes.get({blend}, ()) if {same_types} else ():
+        matches = route.matches
+        if matches({tensors}) and ({scalars}{switches}) == route.values:
+            if (({addresses}) & {low_bits} and misalignment(({tensors}))) == route.misalignment:
+                break
     else:
-        return resolve(frame, spelling, func, args, kwargs, (flat_args, flat_kwargs), None)
-    route, tensors = found
-    if route.is_stale_in is not None and route.is_stale_in(frame):
-        return resolve(frame, spelling, func, args, kwargs, (flat_args, flat_kwargs), route)
+        return otherwise(frame, spelling, func, args, kwargs)
 
-    frame.counts[route.decision] += 1
     run = route.run
+    if (run is not None and forward_ad_level() >= 0) or (route.is_stale_in is not None and route.is_stale_in(frame)):
+        return resolve(frame, spelling, func, args, kwargs, route)
+    frame.counts[route.decision] += 1
     if run is None:
         return func(*args, **kwargs) if kwargs else func(*args)
     try:
-        return run(tensors, args, kwargs)
+        return run(({tensors}), args, kwargs)
     except (Exception, SystemExit) as error:
-        recover = fall_back(route, error)
+        recover = route.fall_back(error)
     return recover(func, args, kwargs)
+"""
+_BLEND = "numel({0}) + 3 * numel({1})"
 
 
-def _flattened(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """With lists opened. The keywords' names follow as plain values."""
+def blend_of(tensors: Sequence[Tensor]) -> int:
+    """What `_BLEND` computes."""
+    return tensors[0].numel() + 3 * tensors[:2][-1].numel()
+
+
+def misalignment(tensors: Sequence[Tensor]) -> Any:
+    offsets = tuple(tensor.data_ptr() % ALIGNMENT for tensor in tensors)
+    return offsets if any(offsets) else 0
+
+
+def flattened(spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """With no tensor inside a list. Where lists are opened, the keywords' names follow as plain values."""
+    if not spelling.takes_tensor_lists:
+        return args, kwargs
     items = [item for value in (*args, *kwargs.values()) for item in (value if type(value) is list else [value])]
     return (*items, *kwargs), {}
+
+
+@functools.lru_cache(maxsize=256)
+def _server_code(opens_lists: bool, positional: int, is_tensor: tuple[bool, ...], switches: int) -> CodeType:
+    values = [f"value{place}" for place in range(len(is_tensor))]
+    tensors = [value for value, tensor in zip(values, is_tensor, strict=True) if tensor]
+    source = _SERVER.format(
+        flat="flattened(spelling, args, kwargs)" if opens_lists else "args, kwargs",
+        positional=positional,
+        named=len(values) - positional,
+        args=", ".join(values[:positional]),
+        take_kwargs="; ".join(f"{value} = flat_kwargs.get(name_of_{value}, absent)" for value in values[positional:]),
+        same_types=" and ".join(f"type({value}) is type_of_{value}" for value in values),
+        blend=_BLEND.format(tensors[0], tensors[:2][-1]),
+        tensors="".join(f"{value}, " for value in tensors),
+        scalars="".join(f"{value}, " for value in values if value not in tensors),
+        switches="".join(f"switch{place}(), " for place in range(switches)),
+        addresses=" | ".join(f"data_ptr({value})" for value in tensors),
+        low_bits=ALIGNMENT - 1,
+    )
+    return compile(source, "<amdtune lookup>", "exec")
+
+
+class Pattern:
+    """The calls of one spelling that have the same types of arguments, the same keywords and the same switches."""
+
+    def __init__(
+        self,
+        spelling: Spelling,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        switches: Sequence[Callable[[], Any]],
+        otherwise: Server,
+        resolve: Server,
+    ) -> None:
+        """A call that has no route here goes to `otherwise`, and one whose route is stale to `resolve`."""
+        self.routes: dict[int, tuple[Route, ...]] = {}  # by `blend_of` their tensors
+        values = (*args, *kwargs.values())
+        names: dict[str, Any] = {"routes": self.routes, "otherwise": otherwise, "resolve": resolve, **_HELPERS}
+        names |= {f"type_of_value{place}": type(value) for place, value in enumerate(values)}
+        names |= {f"name_of_value{place}": name for place, name in enumerate(kwargs, len(args))}
+        names |= {f"switch{place}": read for place, read in enumerate(switches)}
+        is_tensor = tuple(isinstance(value, Tensor) for value in values)
+        exec(_server_code(spelling.takes_tensor_lists, len(args), is_tensor, len(switches)), names)
+        names["serve"].__code__ = names["serve"].__code__.replace()  # a copy, which Python specialises for these names
+        self.serve: Server = names["serve"]
+
+
+_HELPERS = {
+    "absent": object(),
+    "data_ptr": Tensor.data_ptr,
+    "flattened": flattened,
+    "forward_ad_level": _private.forward_ad_level,
+    "misalignment": misalignment,
+    "numel": Tensor.numel,
+}

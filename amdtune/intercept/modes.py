@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from amdtune import _private
 from amdtune._private import aten
 from amdtune.intercept.frame import CURRENT, Frame, first_open
-from amdtune.intercept.lookup import route_call
+from amdtune.intercept.resolve import resolve
 from amdtune.ops import SPELLINGS, Spelling
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
 
@@ -25,6 +25,10 @@ _spelling_of = SPELLINGS.get
 # A Python function that hands itself to a mode runs with that mode off, which would hide the ops inside it.
 _MULTI_HEAD_ATTENTION = F.multi_head_attention_forward
 _multi_head_attention = _private.ignoring_overrides(_MULTI_HEAD_ATTENTION)
+
+
+def route_call(frame: Frame, spelling: Spelling, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return frame.routes.servers.get(spelling, resolve)(frame, spelling, func, args, kwargs)
 
 
 class FunctionMode(TorchFunctionMode):
@@ -39,8 +43,9 @@ class FunctionMode(TorchFunctionMode):
                 frame = _current_frame()
                 if frame is not None and frame.closed:
                     frame = first_open(frame)
-                if frame is not None and frame.kind == "function":
-                    return route_call(frame, spelling, func, args, kwargs or _NO_KWARGS)
+                if frame is not None and frame.kind == "function":  # `route_call`, without its Python frame
+                    serve = frame.routes.servers.get(spelling, resolve)
+                    return serve(frame, spelling, func, args, kwargs or _NO_KWARGS)
             elif func is _MULTI_HEAD_ATTENTION and all(kind is torch.Tensor for kind in types):
                 with self:
                     return _multi_head_attention(*args, **kwargs)

@@ -7,8 +7,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from amdtune import _private
-from amdtune.intercept.lookup import route_call
-from amdtune.intercept.modes import DispatchMode, FunctionMode
+from amdtune.intercept.modes import DispatchMode, FunctionMode, route_call
 from amdtune.ops import SPELLINGS, Op
 
 

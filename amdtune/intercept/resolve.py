@@ -1,13 +1,12 @@
 """The first sight of an exact call: recognise it, tune it if the policy says so, and make its route."""
 
-import logging
 import numbers
 import operator
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from amdtune.cache import Trial
 from amdtune.cache.recorder import recorder_for
 from amdtune.intercept import switch
 from amdtune.intercept.frame import CURRENT, MAX_DISTINCT_CALLS, Decision, Frame, UntunedError
-from amdtune.intercept.pattern import misalignment
+from amdtune.intercept.lookup import flattened, misalignment
 from amdtune.intercept.routes import Route
 from amdtune.ops import Args, Bound, Spelling, autocast, describe, obstacle_to, stock_of
 from amdtune.ops.base import switches_of
@@ -29,8 +28,6 @@ from amdtune.tuning.conform import require_like
 from amdtune.tuning.described import contiguous_time
 from amdtune.tuning.race import is_out_of_memory
 
-logger = logging.getLogger("amdtune")
-
 _PLAIN = (Tensor, torch.nn.Parameter)
 _COMPARABLE = (type(None), numbers.Number, str, torch.dtype)
 _UNSET: Any = object()
@@ -39,26 +36,20 @@ _MET_IN_CAPTURE = "it was first met during graph capture: run it once before cap
 
 
 def resolve(
-    frame: Frame,
-    spelling: Spelling,
-    func: Any,
-    args: Any,
-    kwargs: dict[str, Any],
-    flat: tuple[Any, dict[str, Any]],
-    stale: Route | None,
+    frame: Frame, spelling: Spelling, func: Any, args: Any, kwargs: dict[str, Any], stale: Route | None = None
 ) -> Any:
-    """Run a call that has no route. `flat` are its `args` and `kwargs` with no tensor inside a list."""
+    """Run a call that has no route, or a stale one."""
+    flat = flattened(spelling, args, kwargs)
     values = (*flat[0], *flat[1].values())
     tensors = [value for value in values if isinstance(value, Tensor)]
-    same_state = _private.global_state_guard()  # out here: whether function modes are on is part of that state
     with _private.without_function_modes():
-        route = _blank_route(values, tensors, same_state)
+        route = _blank_route(values, tensors)
         bound = _recognise(spelling, args, kwargs) if route else None
     if route is None:
         return func(*args, **kwargs)
     allowed = frame.routes.rules.ops
     if bound is None or (allowed is not None and bound.op.name not in allowed):
-        frame.routes.add(spelling, *flat, route, stale)
+        frame.routes.add(spelling, *flat, route, stale, resolve)
         return func(*args, **kwargs)
     sight = _Sight(frame, route, spelling, bound, tensors, partial(func, *args, **kwargs))
     began = time.perf_counter()
@@ -66,14 +57,14 @@ def resolve(
     frame.resolving += time.perf_counter() - began
     frame.sights += 1
     if sight.is_final and not switch.is_off():
-        frame.routes.add(spelling, *flat, route, stale)
+        frame.routes.add(spelling, *flat, route, stale, resolve)
     frame.counts[route.decision] += 1
     if len(frame.counts) > MAX_DISTINCT_CALLS:
         frame.spill()
     return result
 
 
-def _blank_route(values: Sequence[Any], tensors: Sequence[Tensor], same_state: Callable[[], bool]) -> Route | None:
+def _blank_route(values: Sequence[Any], tensors: Sequence[Tensor]) -> Route | None:
     """A route to stock for calls like this one; None if nothing about it can be relied on."""
     if switch.is_off() or _private.is_being_traced() or not tensors:
         return None
@@ -83,7 +74,7 @@ def _blank_route(values: Sequence[Any], tensors: Sequence[Tensor], same_state: C
     others = [item for item in items if not isinstance(item, _COMPARABLE)]
     if list(map(id, others)) != list(map(id, tensors)):  # such as a symbolic size, or a tensor inside a tuple
         return None
-    return Route(_private.tensor_guard(tensors), None, same_state, misalignment(tensors), (), None, None)
+    return Route(_private.tensor_guard(tensors), misalignment(tensors))
 
 
 def _recognise(spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Bound | None:
@@ -132,8 +123,11 @@ class _Sight:
             call = describe(op, args, self.rules.keep_strides, self.wants_statistics)
             readers = [each.peek for each in switches_of(op, args[0]) if each.peek]
         if self.dtype is not None:
-            readers.append(partial(torch.get_autocast_dtype, self.device.type))
-        route.switches = [(read, read()) for read in readers]
+            readers.append(_autocast_reader(self.device.type))
+        if any(tensor.requires_grad for tensor in self.tensors):
+            readers.append(torch.is_grad_enabled)
+        readers.append(_private.count_dispatch_modes)
+        route.switches = {read: read() for read in readers}
         route.decision = decision = Decision(call)
         try:
             decision.note = self._gradient_obstacle() or self.bound.obstacle or obstacle_to(call)
@@ -150,7 +144,7 @@ class _Sight:
         return self.stock_result() if job.is_miss else self._run_best(job, decision)
 
     def _gradient_obstacle(self) -> str | None:
-        if _private.in_forward_ad():
+        if _private.forward_ad_level() >= 0:
             self.is_final = False
             return "forward-mode gradients are on"
         if not self.needs_gradient or self.wants_statistics:
@@ -257,7 +251,6 @@ class _Sight:
         if self.device.type == "cuda" and torch.cuda.device_count() > 1:
             kernel = partial(_run_on_device, self.device.index, kernel)
         self.route.run = self._caller(kernel, args)
-        self.route.switches = [*self.route.switches, (_private.in_forward_ad, False)]
         return kernel(*args)
 
     def _caller(self, kernel: Kernel, op_args: Args) -> Callable[[tuple[Tensor, ...], Any, Any], Any]:
@@ -274,6 +267,12 @@ class _Sight:
         return lambda tensors, _, __: kernel(*arrange(tensors + scalars))
 
 
+@cache
+def _autocast_reader(device_type: str) -> Callable[[], torch.dtype]:
+    """The same object each time, so that its routes share a pattern."""
+    return partial(torch.get_autocast_dtype, device_type)
+
+
 def _run_without_autocast(kernel: Kernel, *args: Any) -> Tensor:
     with _private.without_autocast():
         return kernel(*args)
@@ -284,23 +283,6 @@ def _run_on_device(index: int, kernel: Kernel, *args: Any) -> Tensor:
         return kernel(*args)
     with torch.cuda.device(index):
         return kernel(*args)
-
-
-def fall_back(route: Route, error: BaseException) -> Callable[[Any, Any, Any], Any]:
-    """A winner failed on a hit. Returns what to call once the exception, and the memory it holds, is gone."""
-    reason, passing = explain(error), is_out_of_memory(error)
-
-    def run_stock(func: Any, args: Any, kwargs: Any) -> Any:
-        result = func(*args, **kwargs)
-        decision = route.decision
-        if not passing and decision and decision.winner:
-            name = f"{decision.winner.backend}/{decision.winner.name}"
-            logger.warning("%s failed on %s, which now runs stock: %s", name, route.key, reason)
-            route.run, decision.note = None, f"{name} won, and then failed: {reason}"
-            decision.winner = next(trial for trial in decision.trials if trial.backend == "stock")
-        return result
-
-    return run_stock
 
 
 def _save_counts_now_and_then(decision: Decision, frame: Frame) -> bool:

@@ -19,8 +19,7 @@ class Switch:
     read: Callable[[], Any]
     write: Callable[[Any], object]  # only for a process of our own, which rebuilds a recorded call
     default: bool | str
-    # What a hit calls to see that the switch is unchanged. None if `_private.global_state_guard` watches it.
-    peek: Callable[[], Any] | None
+    peek: Callable[[], Any] | None  # what a hit calls to see that the switch is unchanged
 
     def value(self) -> bool | str:
         value = self.read()
@@ -35,22 +34,18 @@ def _flag(name: str, read: Callable[[], Any], owner: object, attribute: str, def
     return _switch(name, read, partial(setattr, owner, attribute), default)
 
 
-def _reduction(dtype: str) -> Switch:
+def _reduction(dtype: str, peek: Callable[[], Any]) -> Switch:
     name = f"allow_{dtype}_reduced_precision_reduction"
     read, write = partial(getattr, _cuda.matmul, name), partial(setattr, _cuda.matmul, name)
-    return Switch(name, read, write, True, None)
+    return Switch(name, read, write, True, peek)
 
 
 def _reduced_fp32(library: str, op: str) -> Switch:
     read, write = partial(_private.reduced_fp32, library, op), partial(_private.set_reduced_fp32, library, op)
-    name = f"{library}.{op}.reduced_fp32"
-    is_watched = (library, op) == ("cuda", "matmul")
-    return Switch(name, read, write, False, None if is_watched else _private.fp32_precision_reader(library, op))
+    return Switch(f"{library}.{op}.reduced_fp32", read, write, False, _private.fp32_precision_reader(library, op))
 
 
-DETERMINISTIC = Switch(
-    "deterministic", torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, False, None
-)
+DETERMINISTIC = _switch("deterministic", _private.deterministic, torch.use_deterministic_algorithms, False)
 REDUCED_FP32 = {
     (device_type, op): _reduced_fp32(library, op)
     for device_type, library in [("cuda", "cuda"), ("cpu", "mkldnn")]
@@ -61,10 +56,10 @@ MKLDNN = _flag("mkldnn", _private.mkldnn_enabled, torch.backends.mkldnn, "enable
 BLAS = Switch("blas", _private.preferred_blas, _cuda.preferred_blas_library, "", None)
 HALF_GEMM = {
     torch.float16: [
-        _reduction("fp16"),
+        _reduction("fp16", _private.fp16_reduction),
         _flag("fp16_accumulation", _private.fp16_accumulation, _cuda.matmul, "allow_fp16_accumulation", False),
     ],
-    torch.bfloat16: [_reduction("bf16")],
+    torch.bfloat16: [_reduction("bf16", _private.bf16_reduction)],
 }
 CUDNN = [
     _flag("cudnn", _private.cudnn_enabled, torch.backends.cudnn, "enabled", True),
