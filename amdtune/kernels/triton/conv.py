@@ -11,7 +11,7 @@ from torch import Tensor
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
 from amdtune.kernels.triton import channelwise
 from amdtune.kernels.triton.launch import Schedule, dot_precision, prepare, streaming
-from amdtune.kernels.triton.tiles import count_tiles, matrix_schedules
+from amdtune.kernels.triton.tiles import at_least_one, count_tiles, matrix_schedules
 from amdtune.kernels.views import allocator, as_planes, broadcast_strides, channels_last, is_vector, itemsize, planes_of
 from amdtune.ops.conv import output_size
 from amdtune.ops.spec import TensorSpec
@@ -66,7 +66,7 @@ def _implicit_gemm(
     x += group * channels * x_channel + corner + k[None, :] * x_channel
     weight += (group * filters + tl.minimum(n, filters - 1)) * w_filter + k[:, None] * w_channel
     total = tl.zeros([BM, BN], tl.float32)
-    for step in range(tl.cdiv(channels, BK) * TAPS):  # one loop, so that loads are pipelined across taps
+    for step in range(at_least_one(tl.cdiv(channels, BK) * TAPS)):  # one loop, so that loads are pipelined across taps
         tap, first = tl.cast(step % TAPS, INDEX), tl.cast(step // TAPS * BK, INDEX)
         dd, dh, dw, in_x = _tap(tap, d, h, w, tl.full([BM, 1], 1, tl.int1), depth, height, width, KERNEL, PADDING, GAP)
         in_weight = tl.full([1, BN], 1, tl.int1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip, Family, cdiv
 from amdtune.kernels.triton.launch import Schedule, dot_precision, fitting, prepare
-from amdtune.kernels.triton.tiles import count_tiles, matrix_schedules
+from amdtune.kernels.triton.tiles import at_least_one, count_tiles, matrix_schedules
 from amdtune.kernels.views import allocator, broadcast_strides, itemsize, scratch
 from amdtune.ops import tokens
 from amdtune.ops.spec import TensorSpec
@@ -58,7 +58,7 @@ def _tiled(
     a += outer * a_outer + inner * a_inner + m * a_m + k[None, :] * a_k
     b += outer * b_outer + inner * b_inner + k[:, None] * b_k + n * b_n
     total = tl.zeros([BM, BN], tl.float32)
-    for step in range(tl.cdiv(tl.minimum(share, K - split * share), BK)):
+    for step in range(at_least_one(tl.cdiv(tl.minimum(share, K - split * share), BK))):
         if EVEN_K:
             left, right = tl.load(a, m < M, 0.0), tl.load(b, n < N, 0.0)
         else:

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import triton
+import triton.language as tl
+
 from amdtune.kernels.chip import Chip, Family, cdiv
 from amdtune.kernels.triton.launch import Schedule, fitting
 
@@ -34,6 +37,12 @@ _SPACES: dict[Family, list[Schedule]] = {
 }
 _FP32_TILE_LIMIT: dict[Family, int] = {"cdna": 128 * 128, "rdna": 64 * 64, "nvidia": 128 * 128}
 _MOST_TRIED = 4
+
+
+@triton.jit
+def at_least_one(steps):
+    """For a loop that is never empty. Given a way around it, NVIDIA's assembler waits after each matrix instruction."""
+    return tl.maximum(steps, 1)
 
 
 def count_tiles(schedule: Schedule, batch: int, m: int, n: int) -> int:
