@@ -11,7 +11,7 @@ from torch import Tensor
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
 from amdtune.kernels.triton import channelwise
 from amdtune.kernels.triton.launch import Schedule, dot_precision, prepare, streaming
-from amdtune.kernels.triton.tiles import at_least_one, count_tiles, matrix_schedules
+from amdtune.kernels.triton.tiles import count_tiles, matrix_schedules, never_empty
 from amdtune.kernels.views import allocator, as_planes, broadcast_strides, channels_last, is_vector, itemsize, planes_of
 from amdtune.ops.conv import output_size
 from amdtune.ops.spec import TensorSpec
@@ -52,7 +52,7 @@ def _implicit_gemm(
     x_batch, x_channel, x_depth, x_height, x_width, w_filter, w_channel, w_tap, out_batch, out_channel, out_pixel,
     KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
-    INDEX: tl.constexpr,
+    NVIDIA: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Rows are output pixels, columns are one group's filters, and the sum runs over channels and taps."""
     TAPS: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2]
@@ -66,7 +66,7 @@ def _implicit_gemm(
     x += group * channels * x_channel + corner + k[None, :] * x_channel
     weight += (group * filters + tl.minimum(n, filters - 1)) * w_filter + k[:, None] * w_channel
     total = tl.zeros([BM, BN], tl.float32)
-    for step in range(at_least_one(tl.cdiv(channels, BK) * TAPS)):  # one loop, so that loads are pipelined across taps
+    for step in range(never_empty(tl.cdiv(channels, BK) * TAPS, NVIDIA)):  # one loop: loads are pipelined across taps
         tap, first = tl.cast(step % TAPS, INDEX), tl.cast(step // TAPS * BK, INDEX)
         dd, dh, dw, in_x = _tap(tap, d, h, w, tl.full([BM, 1], 1, tl.int1), depth, height, width, KERNEL, PADDING, GAP)
         in_weight = tl.full([1, BN], 1, tl.int1)
@@ -185,7 +185,7 @@ class ImplicitGemm:
         self._launch = prepare(
             _implicit_gemm, chip, schedule, [count_tiles(schedule, 1, conv.rows, filters), conv.groups],
             [x, weight, conv.bias, result], **conv._replace(x=x, weight=weight).geometry(result),
-            channels=channels, filters=filters,
+            channels=channels, filters=filters, NVIDIA=chip.family == "nvidia",
             BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=channels % tile_k == 0, PRECISION=dot_precision(chip, reduced_fp32),
         )  # fmt: skip
         self._stage_x, self._stage_weight = staging(chip, conv.x), staging(chip, conv.weight)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip, Family, cdiv
 from amdtune.kernels.triton.launch import Schedule, dot_precision, fitting, prepare
-from amdtune.kernels.triton.tiles import at_least_one, count_tiles, matrix_schedules
+from amdtune.kernels.triton.tiles import count_tiles, matrix_schedules, never_empty
 from amdtune.kernels.views import allocator, broadcast_strides, itemsize, scratch
 from amdtune.ops import tokens
 from amdtune.ops.spec import TensorSpec
@@ -40,7 +40,7 @@ def _tiled(
     M, N, K, inner_batch, share,
     a_outer, a_inner, a_m, a_k, b_outer, b_inner, b_k, b_n, bias_inner, bias_m, bias_n, scale_m, scale_n,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN_K: tl.constexpr, ALIGNED_M: tl.constexpr,
-    PRECISION: tl.constexpr, ROUGH_SUMS: tl.constexpr, INDEX: tl.constexpr,
+    PRECISION: tl.constexpr, ROUGH_SUMS: tl.constexpr, NVIDIA: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """With K split, `out` has an fp32 matrix for each share."""
     if ALIGNED_M:
@@ -58,7 +58,7 @@ def _tiled(
     a += outer * a_outer + inner * a_inner + m * a_m + k[None, :] * a_k
     b += outer * b_outer + inner * b_inner + k[:, None] * b_k + n * b_n
     total = tl.zeros([BM, BN], tl.float32)
-    for step in range(at_least_one(tl.cdiv(tl.minimum(share, K - split * share), BK))):
+    for step in range(never_empty(tl.cdiv(tl.minimum(share, K - split * share), BK), NVIDIA)):
         if EVEN_K:
             left, right = tl.load(a, m < M, 0.0), tl.load(b, n < N, 0.0)
         else:
@@ -185,7 +185,7 @@ class Tiled:
             **dict(zip(("bias_inner", "bias_m", "bias_n"), broadcast_strides(product.bias, 3), strict=True)),
             scale_m=broadcast_strides(scale_a, 2)[-2], scale_n=broadcast_strides(scale_b, 2)[-1],
             BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=k % tile_k == 0, ALIGNED_M=a_strides[2] == 1 and m % 16 == 0,
-            PRECISION=dot_precision(chip, product.reduced_fp32), ROUGH_SUMS=rough_sums,
+            PRECISION=dot_precision(chip, product.reduced_fp32), ROUGH_SUMS=rough_sums, NVIDIA=chip.family == "nvidia",
         )  # fmt: skip
         self._new, self._new_shares = allocator(out, chip.device), shares and allocator(shares, chip.device)
         if shares:

@@ -40,9 +40,14 @@ _MOST_TRIED = 4
 
 
 @triton.jit
-def at_least_one(steps):
-    """For a loop that is never empty. Given a way around it, NVIDIA's assembler waits after each matrix instruction."""
-    return tl.maximum(steps, 1)
+def never_empty(steps, NVIDIA: tl.constexpr):
+    """A loop's length. Given a way around the loop, NVIDIA's assembler waits after each matrix instruction in it.
+
+    On AMD this would cost registers that the largest tiles do not have.
+    """
+    if NVIDIA:
+        steps = tl.maximum(steps, 1)
+    return steps
 
 
 def count_tiles(schedule: Schedule, batch: int, m: int, n: int) -> int:
