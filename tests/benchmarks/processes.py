@@ -19,7 +19,7 @@ _calls = {}  # by form, in a process that has made a first call
 
 
 def rounds_for(name):
-    return 41 if name in HOST_BOUND else 7
+    return 41 if name in HOST_BOUND else 11
 
 
 def new_process():

@@ -118,10 +118,9 @@ def test_with(workload, compare, figures):
 
 
 def test_with_against_an_empty_mode(workload, versus, figures):
-    if workload.name not in processes.HOST_BOUND:
-        pytest.skip("the GPU hides interception")
     scope = amdtune.tuned(persist=workload.results)
-    ours, empty = versus(partial(workload.within, scope), partial(workload.within, EmptyMode()), rounds=41)
+    runs = partial(workload.within, scope), partial(workload.within, EmptyMode())
+    ours, empty = versus(*runs, rounds=processes.rounds_for(workload.name))
     figures(SPEED, workload.name, with_over_empty_mode=empty / ours)
 
 
@@ -153,22 +152,12 @@ def test_record_tune_deploy(workload, folder, versus, figures):
     figures("record, tune, deploy", workload.name, seconds_to_tune=seconds, speed_over_online_tuning=theirs / ours)
 
 
-@pytest.fixture(scope="module")
-def compiled(request, folder):
-    """By model: a process that has compiled it, and the seconds that took. They all compile at once."""
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    names = [item.callspec.params["name"] for item in request.session.items if item.originalname == "test_compile"]
-    caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "inductor/triton")}
-    pools = {name: processes.new_process() for name in names}
-    jobs = {name: pool.submit(processes.first_call, name, "compile", caches) for name, pool in pools.items()}
-    return {name: (pools[name], job.result()[0]) for name, job in jobs.items()}
-
-
-@pytest.mark.parametrize("name", workloads.SUITE)
-def test_compile(name, compiled, benchmark, figures):
-    process, seconds = compiled[name]
-    with process:
-        speed_up = benchmark.pedantic(lambda: process.submit(processes.speed_up_of_compiled, name).result(), rounds=1)
-    figures(FIRST, name, compiling=seconds)
-    figures(SPEED, name, compile=speed_up)
+def test_compile(workload, folder, benchmark, figures):
+    """On empty caches and with the host to itself, as our first call is."""
+    caches = {name: str(folder / f"{name}-{workload.name}") for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+    with processes.new_process() as process:
+        seconds, _ = process.submit(processes.first_call, workload.name, "compile", caches).result()
+        job = process.submit(processes.speed_up_of_compiled, workload.name)
+        speed_up = benchmark.pedantic(job.result, rounds=1)
+    figures(FIRST, workload.name, compiling=seconds)
+    figures(SPEED, workload.name, compile=speed_up)
