@@ -116,6 +116,15 @@ def test_fake_tensor_mode_over_real_tensors_runs_no_winner(raw, intercept):
     assert raw.calls == 0
 
 
+def test_a_transform_over_symbolic_sizes_runs_stock(raw, intercept):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    batch = torch.stack([x, -x, x])
+    with amdtune.tuned(intercept=intercept):
+        traced = make_fx(lambda x, w: torch.vmap(F.linear, (0, 0))(x, w), tracing_mode="symbolic")(batch, -batch)
+    torch.testing.assert_close(traced(-batch, batch), -batch @ batch.mT)
+
+
 def test_function_transforms_and_forward_gradients(raw, intercept):
     def everything():
         with forward_ad.dual_level():

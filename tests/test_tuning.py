@@ -18,6 +18,7 @@ import amdtune
 from amdtune import _private
 from amdtune.cache import table_at
 from amdtune.ops import OPS
+from amdtune.ops.switches import DETERMINISTIC
 from amdtune.tuning import tuner
 from amdtune.tuning.timing import Timing
 from tests.fakes import only_row, trial_of
@@ -116,8 +117,28 @@ def test_a_loser_is_not_held_against_stocks_slow_first_run(fakes, monkeypatch):
     assert (row.backend, trial_of(row, "slow").speedup) == ("stock", 0.5)
 
 
+SWITCHES = {
+    switch.name: switch
+    for op in OPS.values()
+    for device_type in ("cpu", "cuda")
+    for dtype in (torch.float16, torch.bfloat16, torch.float32)
+    for switch in (DETERMINISTIC, *op.switches(device_type, dtype))
+    if isinstance(switch.default, bool)
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_hits_reader_notices_a_flipped_switch(name):
+    switch = SWITCHES[name]
+    value, before = switch.value(), switch.peek()
+    switch.write(not value)
+    after = switch.peek()
+    switch.write(value)
+    assert after != before
+
+
 @pytest.mark.parametrize(("flag", "value"), [("allow_tf32", True), ("allow_fp16_reduced_precision_reduction", False)])
-def test_torchs_guard_watches_the_switches_that_a_hit_does_not_read(flag, value):
+def test_torchs_guard_watches_the_switches_that_a_graph_has_built_in(flag, value):
     unchanged = _private.global_state_guard()
     setattr(torch.backends.cuda.matmul, flag, value)
     noticed = not unchanged()

@@ -29,7 +29,11 @@ def serve(frame, spelling, func, args, kwargs):
         return otherwise(frame, spelling, func, args, kwargs)
     [{args}] = flat_args
     {take_kwargs}
-    for route in routes.get({blend}, ()) if {same_types} else ():
+    try:
+        alike = routes[{blend}] if {same_types} else ()
+    except (KeyError, TypeError):  # symbolic sizes have no hash
+        alike = ()
+    for route in alike:
         matches = route.matches
         if matches({tensors}) and ({scalars}{switches}) == route.values:
             if (({addresses}) & {low_bits} and misalignment(({tensors}))) == route.misalignment:
