@@ -201,6 +201,7 @@ class _Heat:
             reason = str(error) if isinstance(error, WrongResult) else explain(error)
             trials = self.race.setbacks if is_out_of_memory(error) else self.race.verdicts
             trials.append(Trial(*candidate.identity, reason=reason))
+            error.__traceback__ = None  # from Python 3.12 it is in a cycle with this frame, and would keep the tensors
         else:
             return
         synchronize(self.device)  # raises if the failure broke the device: the other candidates are not to blame
