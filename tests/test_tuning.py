@@ -5,6 +5,7 @@ import io
 import itertools
 import logging
 import sys
+import threading
 import time
 import weakref
 
@@ -16,10 +17,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import amdtune
 from amdtune import _private
+from amdtune.backends import Candidate
 from amdtune.cache import table_at
-from amdtune.ops import OPS
+from amdtune.ops import OPS, describe
 from amdtune.ops.switches import DETERMINISTIC
-from amdtune.tuning import tuner
+from amdtune.tuning import Budget, Job, Limits, tuner
 from amdtune.tuning.timing import Timing
 from tests.fakes import only_row, trial_of
 
@@ -246,6 +248,35 @@ def test_token_counts_share_buckets_and_are_asked_again(fakes, results):
     assert len(table_at(results).entries) == 16 + 5
     assert [row.shapes[0][0] for row in scope.report().rows if row.backend != "fake"] == [100]
     assert fake.calls < 500 + 21 * 25
+
+
+def test_a_candidate_must_be_right_at_another_size_in_the_bucket(fakes):
+    def whole_tiles_only(x, w, b):
+        out = F.linear(x, w, b)
+        out[len(x) // 8 * 8 :] = 0
+        return out
+
+    fakes.add(fn=whole_tiles_only, name="tiles")
+    row = tune()
+    assert row.backend != "fake"
+    assert trial_of(row, "tiles").error > 0.1
+
+
+def test_rivals_compile_side_by_side_for_both_sizes(fakes, results, monkeypatch):
+    together, rows_built = threading.Barrier(2, timeout=20), []
+
+    def build(_, x, *__):
+        together.wait()
+        rows_built.append(len(x))
+        return fake
+
+    fake, rivals = fakes.add(), [Candidate("fake", name, "", build, compiles=True) for name in "ab"]
+    monkeypatch.setattr(tuner, "offers", lambda backend, *_: (rivals if backend == "fake" else [], None))
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    job = Job(describe(OPS["linear"], (x, w, b)), (x, w, b), table_at(results), Limits(frozenset(["fake"])))
+    job.tune(Budget())
+    assert rows_built == [40, 40, 63, 63]
+    assert all(job.entry.trials[rival.identity].time for rival in rivals)
 
 
 def test_attention_lengths_share_buckets(fakes, results):

@@ -30,6 +30,7 @@ _LONG_RUN = 0.05  # seconds: one such run is measurement enough to drop a loser
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
 _FINAL_SECONDS = 0.25  # rounds beyond the minimum stop here
 
+Build: TypeAlias = Callable[[Candidate], Kernel]
 Running: TypeAlias = Callable[[Candidate], contextlib.AbstractContextManager[None]]
 
 
@@ -58,35 +59,35 @@ class Race:
     setbacks: list[Trial] = field(default_factory=list)  # no verdict: memory or time ran out
 
     def run(self, args: Args, candidates: Sequence[Candidate], timer: Timer) -> None:
-        _Heat(self, args, timer).run(candidates)
+        _Heat(self, args, candidates, timer).run()
 
 
 class _Heat:
     """A race's tensors and steps."""
 
-    def __init__(self, race: Race, args: Args, timer: Timer) -> None:
-        self.race, self.op, self.args, self.timer = race, OPS[race.call.op], args, timer
+    def __init__(self, race: Race, args: Args, candidates: Sequence[Candidate], timer: Timer) -> None:
+        self.race, self.op, self.args, self.candidates, self.timer = race, OPS[race.call.op], args, candidates, timer
         self.device, self.stock = args[0].device, stock_of(race.call)
         self.losers: list[Runner] = []  # their verdicts wait for stock's last timing, as its first ones run long
 
-    def run(self, candidates: Sequence[Candidate]) -> None:
-        race = self.race
+    def run(self) -> None:
+        race, candidates = self.race, self.candidates
         race.result = TensorSpec.of(self.stock(*self.args))
         with _building(candidates, race.result, self.args, race.budget) as build:
-            # Stock is timed on random data as its rivals are: a kernel can be faster on zeros.
-            stock = Runner(Trial(STOCK, STOCK), lambda: self.stock(*(self.random.args if candidates else self.args)))
             if candidates:
                 _ = self.random, self.real  # here, where a failure to make them is not a candidate's
-            self.measure(stock, 2)
-            finalists: list[Runner] = []
-            try:
-                for candidate in qualified(candidates, lambda candidate: self.qualifying_time(candidate, build)):
-                    race.budget.require_time()
-                    with self.setting_aside(candidate), race.running(candidate):
-                        finalists += self.screen(candidate, build(candidate), stock)
-                self.final(stock, finalists)
-            except OutOfTime:
-                finalists = [each for each in finalists if _is_settled(each, stock)]
+        # Stock is timed on random data as its rivals are: a kernel can be faster on zeros.
+        stock = Runner(Trial(STOCK, STOCK), lambda: self.stock(*(self.random.args if candidates else self.args)))
+        self.measure(stock, 2)
+        finalists: list[Runner] = []
+        try:
+            for candidate in qualified(candidates, lambda candidate: self.qualifying_time(candidate, build)):
+                race.budget.require_time()
+                with self.setting_aside(candidate), race.running(candidate):
+                    finalists += self.screen(candidate, build(candidate), stock)
+            self.final(stock, finalists)
+        except OutOfTime:
+            finalists = [each for each in finalists if _is_settled(each, stock)]
         race.verdicts += [_timed(runner, stock) for runner in (stock, *finalists, *self.losers)]
 
     @functools.cached_property
@@ -109,7 +110,16 @@ class _Heat:
             return None
         return Sample(self.op, random_args(self.op, specs, self.device), synthetic=True, run_stock=self.stock)
 
-    def qualifying_time(self, candidate: Candidate, build: Callable[[Candidate], Kernel]) -> float:
+    @functools.cached_property
+    def build_ragged(self) -> Build:
+        """Another size may need another binary. When one finalist asks, its rivals' are compiled beside it."""
+        sample = self.ragged
+        assert sample is not None
+        takers = [each for each in self.candidates if each.compiles and not each.refusal(sample.args)]
+        with _building(takers, sample.result, sample.args, self.race.budget) as build:
+            return build
+
+    def qualifying_time(self, candidate: Candidate, build: Build) -> float:
         """The device's time for one unchecked run: a library's solutions all cost the host the same."""
         self.race.budget.require_time()
         with self.setting_aside(candidate), self.race.running(candidate):
@@ -160,7 +170,7 @@ class _Heat:
         if sample is None or candidate.refusal(sample.args):
             return []
         try:
-            return [sample.check(sample.run(candidate.build(sample.result, *sample.args)))]
+            return [sample.check(sample.run(self.build_ragged(candidate)))]
         except WrongResult as error:
             raise WrongResult(f"at another size in the bucket, {error}") from None
 
@@ -232,16 +242,14 @@ def _timed(runner: Runner, stock: Runner) -> Trial:
 
 
 @contextlib.contextmanager
-def _building(
-    candidates: Sequence[Candidate], result: TensorSpec, args: Args, budget: Budget
-) -> Iterator[Callable[[Candidate], Kernel]]:
-    """Compile in parallel. All builds end before any timing starts, or they would slow the host."""
+def _building(candidates: Sequence[Candidate], result: TensorSpec, args: Args, budget: Budget) -> Iterator[Build]:
+    """Compile in parallel, while the block runs. It ends when all builds have, or they would slow what is timed."""
     slow = [candidate for candidate in candidates if candidate.compiles]
     pool = futures.ThreadPoolExecutor(min(16, os.cpu_count() or 1), "amdtune-build")
     try:
         builds = {candidate: pool.submit(candidate.build, result, *args) for candidate in slow}
+        yield lambda candidate: builds[candidate].result() if candidate.compiles else candidate.build(result, *args)
         if futures.wait(builds.values(), min(max(budget.remaining, 0), 1e6)).not_done:
             raise OutOfTime
-        yield lambda candidate: builds[candidate].result() if candidate.compiles else candidate.build(result, *args)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
