@@ -1,5 +1,10 @@
 """What interception costs for one call, beyond what any function mode costs."""
 
+import contextlib
+import operator
+import statistics
+import timeit
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 import amdtune
 
-CALLS = 2000
+CALLS, ROUNDS = 100, 600
 
 
 class EmptyMode(TorchFunctionMode):
@@ -31,25 +36,38 @@ def calls_on(device):
     }
 
 
-def repeated(context, call):
-    def run():
-        with context:
-            for _ in range(CALLS):
-                call()
+@pytest.fixture
+def added_cost(benchmark, figures):
+    """A shared host's speed drifts by more than the figure. So rounds are short, and each has its own baseline."""
 
-    return run
+    def measure(name, scope, call):
+        calls, empty, inside = timeit.Timer(call), [], contextlib.ExitStack()
+
+        def time_baseline_and_enter():
+            inside.close()
+            with EmptyMode():
+                call()
+                empty.append(calls.timeit(CALLS))
+            inside.enter_context(scope)
+            call()
+
+        with inside:
+            benchmark.pedantic(lambda: calls.timeit(CALLS), setup=time_baseline_and_enter, rounds=ROUNDS)
+        added = map(operator.sub, benchmark.stats.stats.data, empty)
+        baseline, ours = (statistics.median(seconds) / CALLS * 1e6 for seconds in (empty, added))
+        figures("microseconds a call", name, empty_mode=baseline, amdtune_adds=ours)
+
+    return measure
 
 
 @pytest.mark.parametrize("name", calls_on("cpu"))
 @torch.inference_mode()
-def test_cost_of_a_call(name, device, versus, figures):
-    call = calls_on(device)[name]
-    ours, empty = versus(repeated(amdtune.tuned(), call), repeated(EmptyMode(), call), rounds=41)
-    figures("microseconds a call", name, empty_mode=empty / CALLS * 1e6, amdtune_adds=(ours - empty) / CALLS * 1e6)
+def test_cost_of_a_call(name, device, added_cost):
+    added_cost(name, amdtune.tuned(), calls_on(device)[name])
 
 
 @torch.inference_mode()
-def test_cost_of_a_hit_on_a_winner(device, versus, figures, fakes):
+def test_cost_of_a_hit_on_a_winner(device, added_cost, fakes):
     """The winner is stock's own function, so that only the way to it differs."""
     fake = fakes.add("linear", name="winner")
     call, scope = calls_on(device)["hit (linear)"], amdtune.tuned(backends=["fake"])
@@ -57,9 +75,6 @@ def test_cost_of_a_hit_on_a_winner(device, versus, figures, fakes):
         call()
     fake.handle.remove()
     handle = amdtune.register("linear", F.linear, backend="fake", name="winner")  # it inherits the fake's trial
-    ours, empty = versus(repeated(scope, call), repeated(EmptyMode(), call), rounds=41)
+    added_cost("hit (winner)", scope, call)
     handle.remove()
     assert scope.report().rows[0].backend == "fake"
-    figures(
-        "microseconds a call", "hit (winner)", empty_mode=empty / CALLS * 1e6, amdtune_adds=(ours - empty) / CALLS * 1e6
-    )
