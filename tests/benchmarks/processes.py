@@ -19,7 +19,8 @@ _calls = {}  # by form, in a process that has made a first call
 
 
 def rounds_for(name):
-    return 41 if name in HOST_BOUND else 11
+    """More where a call's time follows the host's speed, which drifts."""
+    return 61 if name in (*HOST_BOUND, "resnet50") else 15
 
 
 def new_process():
