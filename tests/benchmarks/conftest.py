@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
+from operator import truediv
 
 import pytest
 import torch
@@ -18,7 +19,10 @@ def synchronize():
 
 @pytest.fixture
 def versus(benchmark):
-    """`versus(run, baseline)` benchmarks `run`, and returns the median seconds of both."""
+    """`versus(run, baseline)` benchmarks `run`, and returns the seconds of both.
+
+    The baseline's are its median. A host's speed drifts, so `run`'s follow from the median ratio within a round.
+    """
 
     def measure(run, baseline, rounds=15):
         baseline_seconds = []
@@ -35,7 +39,8 @@ def versus(benchmark):
             synchronize()
 
         benchmark.pedantic(target, setup=time_baseline, rounds=rounds, warmup_rounds=1)
-        return benchmark.stats.stats.median, statistics.median(baseline_seconds[1:])
+        theirs = statistics.median(baseline_seconds[1:])
+        return theirs * statistics.median(map(truediv, benchmark.stats.stats.data, baseline_seconds[1:])), theirs
 
     return measure
 

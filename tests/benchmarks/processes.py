@@ -54,6 +54,5 @@ def first_call(name, form, environment):
 
 def speed_up_of_compiled(name):
     """In the process that compiled the model."""
-    rounds = [(_seconds("stock"), _seconds("compile")) for _ in range(3 + rounds_for(name))]
-    stock, compiled = map(statistics.median, zip(*rounds[3:], strict=True))
-    return stock / compiled
+    ratios = [_seconds("stock") / _seconds("compile") for _ in range(3 + rounds_for(name))]
+    return statistics.median(ratios[3:])
