@@ -25,7 +25,7 @@ Server: TypeAlias = Callable[..., Any]  # of frame, spelling, func, args and kwa
 _SERVER = """
 def serve(frame, spelling, func, args, kwargs):
     flat_args, flat_kwargs = {flat}
-    if len(flat_args) != {positional} or len(flat_kwargs) != {named}:
+    if len(flat_args) != {positional} or {other_kwargs}:
         return otherwise(frame, spelling, func, args, kwargs)
     [{args}] = flat_args
     {take_kwargs}
@@ -33,10 +33,10 @@ def serve(frame, spelling, func, args, kwargs):
         alike = routes[{blend}] if {same_types} else ()
     except (KeyError, TypeError):  # symbolic sizes have no hash
         alike = ()
+    tensors = {tensors}
     for route in alike:
-        matches = route.matches
-        if matches({tensors}) and ({scalars}{switches}) == route.values:
-            if (({addresses}) & {low_bits} and misalignment(({tensors}))) == route.misalignment:
+        if route.matches(*tensors) and ({scalars}{switches}) == route.values:
+            if (({any_misaligned}) and misalignment(tensors)) == route.misalignment:
                 break
     else:
         return otherwise(frame, spelling, func, args, kwargs)
@@ -48,17 +48,16 @@ def serve(frame, spelling, func, args, kwargs):
     if run is None:
         return func(*args, **kwargs) if kwargs else func(*args)
     try:
-        return run(({tensors}), args, kwargs)
+        return run(tensors, args, kwargs)
     except (Exception, SystemExit) as error:
         recover = route.fall_back(error)
     return recover(func, args, kwargs)
 """
-_BLEND = "numel({0}) + 3 * numel({1})"
 
 
 def blend_of(tensors: Sequence[Tensor]) -> int:
-    """What `_BLEND` computes."""
-    return tensors[0].numel() + 3 * tensors[:2][-1].numel()
+    """As a server computes it."""
+    return tensors[0].numel() + (3 * tensors[1].numel() if len(tensors) > 1 else 0)
 
 
 def misalignment(tensors: Sequence[Tensor]) -> Any:
@@ -81,16 +80,15 @@ def _server_code(opens_lists: bool, positional: int, is_tensor: tuple[bool, ...]
     source = _SERVER.format(
         flat="flattened(spelling, args, kwargs)" if opens_lists else "args, kwargs",
         positional=positional,
-        named=len(values) - positional,
+        other_kwargs=f"len(flat_kwargs) != {named}" if (named := len(values) - positional) else "flat_kwargs",
         args=", ".join(values[:positional]),
         take_kwargs="; ".join(f"{value} = flat_kwargs.get(name_of_{value}, absent)" for value in values[positional:]),
         same_types=" and ".join(f"type({value}) is type_of_{value}" for value in values),
-        blend=_BLEND.format(tensors[0], tensors[:2][-1]),
+        blend=" + 3 * ".join(f"numel({value})" for value in tensors[:2]),
         tensors="".join(f"{value}, " for value in tensors),
         scalars="".join(f"{value}, " for value in values if value not in tensors),
         switches="".join(f"switch{place}(), " for place in range(switches)),
-        addresses=" | ".join(f"data_ptr({value})" for value in tensors),
-        low_bits=ALIGNMENT - 1,
+        any_misaligned=" or ".join(f"data_ptr({value}) % {ALIGNMENT}" for value in tensors),
     )
     return compile(source, "<amdtune lookup>", "exec")
 
