@@ -18,10 +18,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import amdtune
 from amdtune import _private
 from amdtune.backends import Candidate
-from amdtune.cache import table_at
+from amdtune.cache import Check, Trial, table_at
 from amdtune.ops import OPS, describe
 from amdtune.ops.switches import DETERMINISTIC
 from amdtune.tuning import Budget, Job, Limits, tuner
+from amdtune.tuning.choose import winners
 from amdtune.tuning.timing import Timing
 from tests.fakes import only_row, trial_of
 
@@ -199,6 +200,14 @@ def test_a_wrong_stock_is_named_and_excuses_nobody(fakes, monkeypatch, caplog):
 def test_a_winner_needs_a_margin_with_host_time_counted(fakes, cost, host, winner):
     fakes.add(cost=cost, host=host)
     assert tune().backend == winner
+
+
+@pytest.mark.parametrize(("device_time", "wins"), [(5.4e-6, True), (5.9e-6, False)])
+def test_in_a_graph_a_winner_needs_only_the_margin_in_device_time(device_time, wins):
+    times = {"time": 20e-6, "host_time": 20e-6, "stock_time": 12e-6, "stock_device_time": 6e-6}
+    trial = Trial("fake", "a", device_time=device_time, checks=(Check(0, 1, 0),), **times)
+    assert not winners([trial], Limits(), [])
+    assert bool(winners([trial], Limits(replayed=True), [])) == wins
 
 
 def test_equal_candidates_go_by_name_despite_jitter(fakes):

@@ -57,12 +57,17 @@ def beats_stock(trial: Trial) -> bool:
     return max(trial.time + DISPATCH_SECONDS, host_time) * MARGIN <= trial.stock_time
 
 
+def beats_stock_in_a_graph(trial: Trial) -> bool:
+    return (trial.speedup or 0) >= MARGIN  # a replay dispatches nothing
+
+
 def winners(trials: Iterable[Trial], limits: Limits, tolerances: Sequence[Tolerance]) -> list[Trial]:
     """The trials that may replace stock, best first."""
+    beats = beats_stock_in_a_graph if limits.replayed else beats_stock
     eligible = [
         trial
         for trial in (map(as_replayed, trials) if limits.replayed else trials)
-        if beats_stock(trial) and not trial.reason and limits.allows(trial.backend) and is_accurate(trial, tolerances)
+        if beats(trial) and not trial.reason and limits.allows(trial.backend) and is_accurate(trial, tolerances)
     ]
     tie = max((trial.speedup or 0 for trial in eligible), default=0) / _TIE
     return sorted(eligible, key=lambda trial: (-min(trial.speedup or 0, tie), trial.identity))
