@@ -10,7 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 import amdtune
 from amdtune import _private
-from amdtune.intercept.frame import CURRENT
+from amdtune.cache import Trial
+from amdtune.intercept.frame import CURRENT, Decision
+from amdtune.ops import OPS, Call, describe
+from amdtune.scope.costs import Stays
+from amdtune.scope.report import Tally
 from tests.fakes import only_row, run_python
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
@@ -230,6 +234,20 @@ def test_the_report_names_a_net_loss_and_its_remedy():
     report = scope.report()
     assert report.net_time_saved == -report.time_intercepting < 0
     assert re.search("net loss.*@amdtune.tuned", str(report))
+
+
+@pytest.mark.parametrize(
+    ("kernel_ms", "stock_ms", "says"),
+    [(2, 3, "is host-bound"), (5, 6, "may be a net loss"), (5, 50, "hidden behind"), (9, 10, "hidden behind")],
+)
+def test_the_report_tells_how_sure_it_is_of_the_slower_side(monkeypatch, kernel_ms, stock_ms, says):
+    """A stay of 10 ms, of which 1 went to intercepting."""
+    monkeypatch.setattr(Stays, "time_intercepting", lambda *_: 1e-3)
+    call, seconds = Call("linear", "cuda", describe(OPS["linear"], (x, w, None)).args), kernel_ms / 1e3
+    tally = Tally()
+    tally.add({Decision(call, Trial("fake", "a", time=seconds, device_time=seconds, stock_time=stock_ms / 1e3)): 1})
+    tally.stays = Stays(function_calls=1, seconds=10e-3)
+    assert re.findall("is host-bound|may be a net loss|hidden behind", str(tally.report([]))) == [says]
 
 
 def test_the_report_says_why_a_call_is_untuned():

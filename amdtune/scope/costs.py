@@ -14,6 +14,7 @@ from amdtune.intercept.modes import DispatchMode, FunctionMode
 
 _LOOKUP_SECONDS = 2.5e-6  # what a recognised call costs more than any other
 _COLD_CODE = 1.5  # in a model, interception takes about this many times as long as in a tight loop
+CLEAR_GAIN = 4  # times the cost of interception: winners that save this much pay for it
 
 
 class Stays(NamedTuple):

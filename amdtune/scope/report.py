@@ -13,7 +13,8 @@ from amdtune.scope import costs
 TRIAL_HEADERS = ("candidate", "time (us)", "host", "device", "speed-up", "error", "reason")
 
 _ROWS_SHOWN = 40
-_BUSY_SHARE = 0.4  # of the time in a scope: a GPU that spends less in tuned ops is taken to be waiting
+# The share of a scope's time that the GPU spends in tuned ops. Between these two, it may run other ops, or wait.
+_WAITING_SHARE, _BUSY_SHARE = 0.4, 0.8
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Report:
     whole_calls: Sequence[WholeCall] = ()
     time_intercepting: float = 0.0  # seconds of host time, estimated from counts
     host_bound: bool | None = None  # whether the GPU mostly waits for launches; None if no call ran on one
+    may_be_host_bound: bool = False  # it is too close to tell, and the winners' gain is small
 
     @property
     def time_saved(self) -> float:
@@ -92,13 +94,18 @@ class Report:
         if not self.rows:
             return
         saved = f"Winners saved {self.time_saved * 1e3:.2f} ms in {sum(row.calls for row in self.rows)} calls"
-        hidden = ", hidden behind the GPU's work" if self.host_bound is False else ""
+        hidden = ", hidden behind the GPU's work" if self.host_bound is False and not self.may_be_host_bound else ""
         cost = f"; intercepting took about {self.time_intercepting * 1e3:.2f} ms{hidden}"
         yield saved + (cost if self.time_intercepting else "") + "."
         if self.net_time_saved < 0 and not self.whole_calls:
             yield (
                 "That is a net loss, and a `with` scope cannot step aside. Decorate the model or function with "
                 "@amdtune.tuned, which stops intercepting where it does not pay."
+            )
+        if self.may_be_host_bound and not self.whole_calls:
+            yield (
+                "That may be a net loss: if the host is the slower side, faster kernels gain nothing. Decorate the "
+                "model or function with @amdtune.tuned, which times whole calls and intercepts only if that pays."
             )
         if self.host_bound and not any("graph" in (call.form or "") for call in self.whole_calls):
             yield (
@@ -208,6 +215,8 @@ class Tally:
         rows = sorted((Row.of(line.decision, line.calls, line.time_saved) for line in lines), key=importance)
         on_gpu = [line for line in lines if line.decision.call.device != "cpu" and line.decision.winner]
         busy = sum(costs.kernel_time(line.decision, line.calls) for line in on_gpu)
-        host_bound = busy < _BUSY_SHARE * self.stays.seconds_when_warm if on_gpu else None
+        seconds, saved = self.stays.seconds_when_warm, sum(row.time_saved for row in rows)
+        host_bound = busy < _WAITING_SHARE * seconds if on_gpu else None
         intercepting = self.stays.time_intercepting(sum(row.calls for row in rows) + self._unlisted)
-        return Report(rows, self._unlisted, whole_calls, intercepting, host_bound)
+        in_doubt = host_bound is False and busy < _BUSY_SHARE * seconds and saved < costs.CLEAR_GAIN * intercepting
+        return Report(rows, self._unlisted, whole_calls, intercepting, host_bound, in_doubt)

@@ -28,7 +28,6 @@ from amdtune.tuning import timing
 # So many signatures are told apart by exact sizes, and then by powers of two. All later ones share a verdict.
 _MOST_EXACT, _MOST_COARSE = 16, 64
 _MOST_SHORTCUTS = 4096
-_CLEAR_GAIN = 4  # times the cost of interception: winners that save this much need no race
 
 _registry_changes = 0
 
@@ -247,4 +246,4 @@ def _gains_clearly(entry: Entry, seconds: float) -> bool:
     counts = [(decision, calls) for decision, calls in entry.last_counts.items() if decision]
     saved, busy = (sum(part(*count) for count in counts) for part in (costs.time_saved, costs.kernel_time))
     intercepting = entry.stay.time_intercepting(sum(calls for _, calls in counts))
-    return saved > _CLEAR_GAIN * intercepting and 2 * busy > seconds
+    return saved > costs.CLEAR_GAIN * intercepting and 2 * busy > seconds
