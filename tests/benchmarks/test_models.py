@@ -138,6 +138,18 @@ def test_graph_and_channels_last(workload, compare, figures):
     print(amdtune.report(model))
 
 
+def test_bare_graph(workload, versus, figures):
+    """Stock's kernels in a graph that checks nothing and copies no result."""
+    if workload.name not in ("opt-125m", "llama-1b-token"):
+        pytest.skip("it is a yardstick where launches are the cost")
+    graph = torch.cuda.CUDAGraph()
+    workload.stock()
+    with torch.cuda.graph(graph):
+        workload.stock()
+    bare, stock = versus(graph.replay, workload.stock, rounds=processes.rounds_for(workload.name))
+    figures(SPEED, workload.name, bare_graph=stock / bare)
+
+
 def test_record_tune_deploy(workload, folder, versus, figures):
     """At deployment, a miss is an error."""
     if workload.name not in ("opt-125m", "sdxl-vae"):

@@ -29,18 +29,32 @@ def test_tiny_llama_on_the_cpu(versus, figures):
     print(*amdtune.report(tuned).whole_calls)
 
 
+def hundred_calls(function, *args):
+    for _ in range(100):
+        function(*args)
+
+
 @pytest.mark.gpu
 def test_block_sparse(device, versus, figures):
     args, tuned = block_sparse.operands(device), amdtune.tuned(block_sparse.multiply, graph=True)
 
-    def hundred_calls(function):
-        for _ in range(100):
-            function(*args)
-
     with torch.inference_mode():
-        ours, theirs = versus(partial(hundred_calls, tuned), partial(hundred_calls, block_sparse.multiply))
+        runs = (partial(hundred_calls, function, *args) for function in (tuned, block_sparse.multiply))
+        ours, theirs = versus(*runs)
     figures(TABLE, "block-sparse, graph=True", stock_ms=theirs * 10, speed_up=theirs / ours)
     print(amdtune.report(tuned))
+
+
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_block_sparse_as_a_bare_graph(device, versus, figures):
+    """The most that replay can give."""
+    stock, graph = partial(block_sparse.multiply, *block_sparse.operands(device)), torch.cuda.CUDAGraph()
+    stock()
+    with torch.cuda.graph(graph):
+        stock()
+    bare, theirs = versus(partial(hundred_calls, graph.replay), partial(hundred_calls, stock))
+    figures(TABLE, "block-sparse, bare graph", stock_ms=theirs * 10, speed_up=theirs / bare)
 
 
 @pytest.mark.gpu
