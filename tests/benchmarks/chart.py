@@ -16,6 +16,7 @@ FORMS = {
     "graph": ("@tuned(graph=True, keep_strides=False)", "#e6550d"),
     "compile": ("torch.compile", "#969696"),
 }
+_BLANK = {"facecolor": "white", "linewidth": 0, "pad": 0}  # behind a label, so that the line at 1 does not cross it
 
 
 def draw(run, out):
@@ -25,13 +26,14 @@ def draw(run, out):
             speed_ups[form][figures["row"]] = figures[form]
     models, forms = list(speed_ups["with"]), [form for form in FORMS if form in speed_ups]
     rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(10, 3.6), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(12, 4), layout="constrained")
     width = 0.84 / len(forms)
     for place, form in enumerate(forms):
         at = [models.index(model) + (place - (len(forms) - 1) / 2) * width for model in speed_ups[form]]
         bars = axes.bar(at, speed_ups[form].values(), width, label=FORMS[form][0], color=FORMS[form][1])
-        axes.bar_label(bars, fmt="%.2f", fontsize=8)
+        axes.bar_label(bars, fmt="%.2f", fontsize=9, rotation=90, padding=3, bbox=_BLANK)
     axes.axhline(1, color="black", linewidth=0.6, zorder=0)
+    axes.margins(0.01, 0.14)
     axes.set_xticks(range(len(models)), models)
     axes.set(ylabel="speed-up over stock", title=run["machine_info"]["gpu"])
     axes.spines[["top", "right"]].set_visible(False)
