@@ -25,7 +25,7 @@ Server: TypeAlias = Callable[..., Any]  # of frame, spelling, func, args and kwa
 _SERVER = """
 def serve(frame, spelling, func, args, kwargs):
     flat_args, flat_kwargs = {flat}
-    if len(flat_args) != {positional} or {other_kwargs}:
+    if len(flat_args) != {positional} or len(flat_kwargs) != {named}:
         return otherwise(frame, spelling, func, args, kwargs)
     [{args}] = flat_args
     {take_kwargs}
@@ -80,7 +80,7 @@ def _server_code(opens_lists: bool, positional: int, is_tensor: tuple[bool, ...]
     source = _SERVER.format(
         flat="flattened(spelling, args, kwargs)" if opens_lists else "args, kwargs",
         positional=positional,
-        other_kwargs=f"len(flat_kwargs) != {named}" if (named := len(values) - positional) else "flat_kwargs",
+        named=len(values) - positional,
         args=", ".join(values[:positional]),
         take_kwargs="; ".join(f"{value} = flat_kwargs.get(name_of_{value}, absent)" for value in values[positional:]),
         same_types=" and ".join(f"type({value}) is type_of_{value}" for value in values),
