@@ -14,8 +14,8 @@ from amdtune import _private
 from amdtune.backends import own_kernels
 from amdtune.kernels.chip import amd_chip
 from amdtune.kernels.views import channels_last
-from amdtune.offline.cases import Case, cases, spec
 from amdtune.ops import OPS, TensorSpec
+from amdtune.ops.cases import Case, cases, spec
 
 triton = pytest.importorskip("triton")
 HAS_LINKER = not triton.__version__.startswith("3.4.") or "TRITON_HIP_LLD_PATH" in os.environ

@@ -12,9 +12,9 @@ import torch
 from amdtune.backends import offers, registry
 from amdtune.kernels.chip import chip_of
 from amdtune.kernels.views import channels_last
-from amdtune.offline.cases import Case, cases, fp8_cases, spec
 from amdtune.offline.contract import sample_of, verify
 from amdtune.ops import OPS
+from amdtune.ops.cases import Case, cases, spec
 from amdtune.tuning.samples import Sample
 from tests.fakes import ROOT
 
@@ -24,7 +24,7 @@ ON_GPU = torch.cuda.is_available()
 BACKENDS = ["triton"] if INTERPRETED else list(registry.BUILT_IN) if ON_GPU else ["torch"]
 FP8 = (chip_of(torch.device("cuda:0")).fp8_dtypes if ON_GPU else ("float8_e4m3fn",))[:1]
 CASES = [case for dtype in ("float16", "bfloat16", "float32") for case in cases(dtype)]
-CASES += [case for dtype in FP8 for case in fp8_cases(dtype)]
+CASES += [case for dtype in FP8 for case in cases(dtype)]
 
 
 pytestmark = pytest.mark.usefixtures("however_small")

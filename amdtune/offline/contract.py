@@ -4,8 +4,8 @@ import torch
 
 from amdtune.backends import Candidate
 from amdtune.cache import Trial
-from amdtune.offline.cases import Case
 from amdtune.ops import OPS, default_tolerance, describe
+from amdtune.ops.cases import Case
 from amdtune.tuning.choose import is_accurate
 from amdtune.tuning.conform import WrongResult, conformed
 from amdtune.tuning.samples import Sample, random_args

@@ -19,9 +19,9 @@ from amdtune.backends.selftest import journal
 from amdtune.backends.selftest.child import TRY_LATER
 from amdtune.backends.selftest.journal import Record
 from amdtune.backends.torch import conv, gemm
-from amdtune.offline.cases import Case
 from amdtune.offline.contract import sample_of, verify
 from amdtune.offline.selftest_cases import cases_for
+from amdtune.ops.cases import Case
 from amdtune.tuning.conform import WrongResult
 from amdtune.tuning.race import is_out_of_memory
 from amdtune.tuning.samples import Sample

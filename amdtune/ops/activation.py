@@ -9,7 +9,8 @@ from torch import Tensor
 
 from amdtune._private import aten
 from amdtune.ops import tokens
-from amdtune.ops.base import Args, Bound, Op, spells
+from amdtune.ops.base import Args, Bound, Cases, Op, spells
+from amdtune.ops.cases import in_channels_last, spec
 
 
 class Activation(Op):
@@ -21,6 +22,20 @@ class Activation(Op):
 
     def obstacle(self, *specs: Any) -> str | None:
         return super().obstacle(*specs) if specs[0].ndim else "the input is a scalar"
+
+
+class Gelu(Activation):
+    def awkward_cases(self, t: str) -> Cases:
+        yield "exact", spec(t, 33, 131, skip=1), "none"
+        yield "tanh", spec(t, 8, 1024), "tanh"
+
+
+class Silu(Activation):
+    def awkward_cases(self, t: str) -> Cases:
+        yield "channels_last", in_channels_last(spec(t, 2, 40, 9, 13)), False
+
+    def tidy_cases(self, t: str) -> Cases:
+        yield "rows", spec(t, 2, 9, 512), False
 
 
 class Gated(Activation):
@@ -37,9 +52,14 @@ class Gated(Activation):
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return (*specs[0].shape[:-1], specs[0].shape[-1] // 2)
 
+    def awkward_cases(self, t: str) -> Cases:
+        yield "few_tokens", spec(t, 2, 2 * 5120)
+        yield "odd_view", spec(t, 3, 7, 2 * 301, gap=1, skip=1)
+        yield "narrow", spec(t, 40, 2 * 3)
 
-GELU = Activation("gelu", lambda input, approximate: F.gelu(input, approximate=approximate))
-SILU = Activation("silu", F.silu)
+
+GELU = Gelu("gelu", lambda input, approximate: F.gelu(input, approximate=approximate))
+SILU = Silu("silu", F.silu)
 SILU_AND_MUL = Gated("silu_and_mul", F.silu)
 GELU_AND_MUL = Gated("gelu_and_mul", F.gelu)
 GELU_TANH_AND_MUL = Gated("gelu_tanh_and_mul", partial(F.gelu, approximate="tanh"))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune.ops import switches, tokens
-from amdtune.ops.base import Args, Bound, Op, as_float, broadcasts_to, spells, wide_dtype
+from amdtune.ops.base import Args, Bound, Cases, Op, as_float, broadcasts_to, spells, wide_dtype
+from amdtune.ops.cases import spec
 
 _SCORES_AT_ONCE = 2**26  # the reference works in chunks: all scores of a video model would not fit in memory
 
@@ -91,6 +92,32 @@ class Attention(Op):
 
     def work(self, *specs: Any) -> int:
         return math.prod([2, *specs[0].shape, specs[1].shape[-2]])
+
+    def awkward_cases(self, t: str) -> Cases:
+        def attention(name: str, queries: int, keys: int, head: int, **options: Any) -> tuple[Any, ...]:
+            order, kv_heads = options.get("order"), options.get("kv_heads", 4)
+            query = spec(t, options.get("batch", 1), 4, queries, head, order=order)
+            key = spec(t, options.get("batch", 1), kv_heads, keys, head, order=order)
+            value = key.resized((*key.shape[:3], options.get("value_head", head)))
+            flags = options.get("causal", False), options.get("scale"), kv_heads != 4
+            return name, query, key, value, options.get("mask"), 0.0, *flags
+
+        yield attention("transposed", 128, 128, 64, order=(0, 2, 1, 3))
+        yield attention("causal_grouped", 150, 150, 32, causal=True, kv_heads=2)
+        yield attention("causal_not_square", 9, 70, 64, causal=True)
+        yield attention("causal_one_query", 1, 33, 64, causal=True)
+        yield attention("cross", 50, 77, 40, scale=0.3, batch=2, value_head=24)
+        yield attention("bool_mask", 35, 83, 64, mask=spec("bool", 2, 1, 35, 83), batch=2)
+        yield attention("additive_mask", 40, 144, 128, mask=spec(t, 40, 144))
+        yield attention("decode", 1, 523, 64, kv_heads=1, order=(0, 2, 1, 3))
+        yield attention("masked_decode", 1, 300, 128, kv_heads=2, mask=spec("bool", 1, 1, 1, 300))
+        yield attention("wide_head", 70, 70, 512, kv_heads=1)
+
+    def tidy_cases(self, t: str) -> Cases:
+        for causal in (False, True):
+            for name, length, head in [("long", 256, 128), ("short", 72, 96)]:
+                heads = spec(t, 2, 4, length, head, order=(0, 2, 1, 3))
+                yield name + "_causal" * causal, heads, heads, heads, None, 0.0, causal, None, False
 
 
 def _stock(

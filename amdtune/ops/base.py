@@ -1,9 +1,9 @@
-"""What an op family defines: spellings, key, reference and tolerance."""
+"""What an op family defines: spellings, key, reference, tolerance, test data and cases."""
 
 import math
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -15,6 +15,7 @@ from amdtune.ops.spec import Call, TensorSpec, describe_arg
 from amdtune.ops.switches import DETERMINISTIC, REDUCED_FP32, Switch
 
 Args: TypeAlias = tuple[Any, ...]  # an op's arguments: tensors, or the specs that stand for them, and scalars
+Cases: TypeAlias = Iterable[tuple[Any, ...]]  # each a name, and then the op's arguments as specs
 
 # Errors relative to the largest element of the result: between two and four roundings of a 16-bit type.
 _RTOL = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
@@ -43,6 +44,7 @@ class Op:
     stock: Callable[..., Tensor]
     autocast: Literal["lower", "float32", "varies"] | None = None
     fp32_rtol = _RTOL["float32"]
+    takes_fp8 = False  # in place of the wider floats
     # Of a call's arguments, what aten's operator returns beside the result. None if no candidate may serve training.
     statistics: Callable[..., tuple[Tensor, ...]] | None = None
 
@@ -84,6 +86,14 @@ class Op:
     def work(self, *specs: Any) -> int:
         """Multiply-adds, or elements where there are none: a rough cost before anything is timed."""
         return math.prod(self.result_shape(*specs))
+
+    def awkward_cases(self, dtype: str) -> Cases:
+        """Calls that break careless kernels: ragged sizes, views, offsets and odd options."""
+        return ()
+
+    def tidy_cases(self, dtype: str) -> Cases:
+        """Calls that reach the kernels which refuse every awkward one."""
+        return ()
 
 
 class ImageOp(Op):

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from amdtune._private import aten
 from amdtune.ops import switches
-from amdtune.ops.base import Bound, Op, as_int, as_ints, spells, wide_dtype
+from amdtune.ops.base import Bound, Cases, Op, as_int, as_ints, spells, wide_dtype
+from amdtune.ops.cases import in_channels_last, spec
+from amdtune.ops.spec import TensorSpec
 
 
 def output_size(
@@ -86,6 +88,39 @@ class Conv(Op):
 
     def work(self, *specs: Any) -> int:
         return math.prod([*self.result_shape(*specs), *specs[1].shape[1:]])
+
+    def awkward_cases(self, dtype: str) -> Cases:
+        return (case for case in _awkward_cases(dtype) if CONVS[case[1].ndim - 2] is self)
+
+
+def _awkward_cases(t: str) -> Cases:
+    def conv(name: str, x: TensorSpec, weight: TensorSpec, *, bias: bool = True, **options: Any) -> tuple[Any, ...]:
+        dims = x.ndim - 2
+        geometry = (options.get(key, (n,) * dims) for key, n in [("stride", 1), ("padding", 0), ("dilation", 1)])
+        biases = spec(t, weight.shape[0]) if bias else None
+        return name, x, weight, biases, *geometry, x.shape[1] // weight.shape[1]
+
+    image, filters, video = spec(t, 2, 32, 12, 16), spec(t, 48, 32, 3, 3), spec(t, 1, 16, 4, 7, 9)
+    yield conv("same", image, filters, padding=(1, 1))
+    yield conv("channels_last", in_channels_last(image), in_channels_last(filters), padding=(1, 1), bias=False)
+    yield conv("mixed_layouts", in_channels_last(image), filters, padding=(1, 0))
+    yield conv("odd", spec(t, 2, 5, 19, 17), spec(t, 7, 5, 3, 4), stride=(2, 1), padding=(2, 1), dilation=(1, 2))
+    yield conv("grouped_view", spec(t, 1, 24, 9, 11, gap=5, skip=1), spec(t, 36, 8, 3, 3), padding=(1, 1))
+    yield conv("pointwise", image, spec(t, 16, 32, 1, 1))
+    yield conv("patches", spec(t, 2, 3, 32, 32), spec(t, 24, 3, 4, 4), stride=(4, 4))
+    yield conv("depthwise", spec(t, 2, 12, 17, 15), spec(t, 24, 1, 7, 7), padding=(3, 3))
+    yield conv("depthwise_last", in_channels_last(image), spec(t, 32, 1, 3, 3), stride=(2, 2), padding=(1, 1))
+    yield conv("strided", spec(t, 2, 16, 101), spec(t, 20, 16, 5), stride=(2,), padding=(2,))
+    yield conv("long_depthwise", spec(t, 2, 6, 200), spec(t, 6, 1, 65), padding=(64,), bias=False)
+    yield conv("causal", video, spec(t, 16, 16, 3, 3, 3), padding=(0, 1, 1))
+    yield conv(
+        "odd_last",
+        in_channels_last(video),
+        spec(t, 10, 8, 2, 3, 1),
+        stride=(2, 1, 2),
+        padding=(1, 1, 0),
+        dilation=(2, 1, 1),
+    )
 
 
 CONVS = {1: Conv("conv1d", F.conv1d), 2: Conv("conv2d", F.conv2d), 3: Conv("conv3d", F.conv3d)}

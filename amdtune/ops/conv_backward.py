@@ -12,8 +12,9 @@ from torch import Tensor
 
 from amdtune._private import aten
 from amdtune.ops import switches
-from amdtune.ops.base import Bound, Op, as_ints, spells, wide_dtype
-from amdtune.ops.conv import conv_switches, windows, zero_pad
+from amdtune.ops.base import Bound, Cases, Op, as_ints, spells, wide_dtype
+from amdtune.ops.cases import spec
+from amdtune.ops.conv import CONVS, conv_switches, windows, zero_pad
 
 
 class ConvBackward(Op):
@@ -49,6 +50,12 @@ class ConvBackward(Op):
 
     def work(self, *specs: Any) -> int:
         return math.prod([*specs[0].shape, *specs[2].shape[1:]])
+
+    def awkward_cases(self, dtype: str) -> Cases:
+        for conv in CONVS.values():
+            for name, *specs in conv.awkward_cases(dtype):
+                if name in ("same", "odd", "grouped_view", "strided", "causal"):
+                    yield name, spec(dtype, *conv.result_shape(*specs)), *specs[:2], *specs[3:]
 
 
 def input_gradient_by_taps(dtype: torch.dtype, *args: Any) -> Tensor:

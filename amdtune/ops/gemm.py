@@ -9,7 +9,8 @@ from torch import Tensor
 
 from amdtune._private import aten
 from amdtune.ops import switches, tokens
-from amdtune.ops.base import Args, Bound, Op, as_float, broadcasts_to, spells
+from amdtune.ops.base import Args, Bound, Cases, Op, as_float, broadcasts_to, spells
+from amdtune.ops.cases import spec
 from amdtune.ops.spec import TensorSpec
 
 
@@ -55,6 +56,14 @@ class Linear(Gemm):
             return "the bias is not a vector"
         return super().obstacle(*specs) or self._bias_obstacle(*specs)
 
+    def awkward_cases(self, t: str) -> Cases:
+        yield "aligned", spec(t, 2, 64, 128), spec(t, 192, 128), spec(t, 192)
+        yield "ragged", spec(t, 67, 75), spec(t, 45, 75), spec(t, 45)
+        yield "views", spec(t, 33, 64, gap=8, skip=1), spec(t, 40, 64, gap=3), None
+        yield "one_row", spec(t, 1, 1, 1096), spec(t, 72, 1096), spec(t, 72)
+        yield "skinny", spec(t, 4, 1024), spec(t, 64, 1024), None
+        yield "unflattenable", spec(t, 3, 17, 32, order=(1, 0, 2)), spec(t, 48, 32), spec(t, 48)
+
 
 class Matmul(Gemm):
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
@@ -65,6 +74,16 @@ class Matmul(Gemm):
         if specs[0].ndim < 2 or specs[1].ndim < 2:
             return "an operand is a vector"
         return super().obstacle(*specs) or self._bias_obstacle(*specs)
+
+    def awkward_cases(self, t: str) -> Cases:
+        yield "plain", spec(t, 80, 96), spec(t, 96, 112), None
+        yield "addend", spec(t, 48, 40, order=(1, 0)), spec(t, 40, 24), spec(t, 48, 24)
+        yield "batched", spec(t, 3, 37, 32), spec(t, 3, 32, 50, order=(0, 2, 1)), spec(t, 3, 1, 50)
+        yield "broadcast", spec(t, 2, 3, 20, 24, order=(0, 2, 1, 3)), spec(t, 1, 3, 24, 31), None
+
+    def tidy_cases(self, t: str) -> Cases:
+        yield "dense_batch", spec(t, 3, 64, 128), spec(t, 3, 128, 192, order=(0, 2, 1)), None
+        yield "row_major_batch", spec(t, 2, 40, 64), spec(t, 2, 64, 72), None
 
 
 def batch_shape(*specs: TensorSpec) -> list[int]:

@@ -17,7 +17,8 @@ from torch import Tensor
 from amdtune import _private
 from amdtune._private import aten
 from amdtune.ops import tokens
-from amdtune.ops.base import Args, Bound, ImageOp, Op, as_float, as_int, as_ints, spells
+from amdtune.ops.base import Args, Bound, Cases, ImageOp, Op, as_float, as_int, as_ints, spells
+from amdtune.ops.cases import in_channels_last, spec
 
 
 def rms_eps(dtype: torch.dtype, eps: float | None) -> float:
@@ -51,6 +52,13 @@ class GroupNorm(ImageOp):
         if groups > 1:
             x[0, : max(1, channels // groups)].mul_(max(abs(eps), 1e-7) ** 0.5)  # one group in which eps matters
 
+    def awkward_cases(self, t: str) -> Cases:
+        image, parameter = spec(t, 2, 24, 40, 36), spec(t, 24)
+        yield "image", image, 4, parameter, parameter, 1e-6
+        yield "channels_last", in_channels_last(image), 8, parameter, parameter, 1e-5
+        yield "long_groups", spec(t, 1, 2, 3, 77, 91, skip=1), 2, spec(t, 2), None, 1e-5
+        yield "no_parameters", spec(t, 3, 10, 7), 5, None, None, 1e-3
+
 
 class RowNorm(Op):
     autocast = "float32"
@@ -70,15 +78,34 @@ class RowNorm(Op):
         if math.prod(x.shape[:leading]) > 1:
             x[(0,) * leading].mul_(max(abs(args[-1] or 0), 1e-7) ** 0.5)  # one row in which eps matters
 
+    def awkward_cases(self, t: str) -> Cases:
+        for name, x, shape in [
+            ("aligned", spec(t, 2, 9, 768), (768,)),
+            ("ragged_view", spec(t, 37, 75, gap=2, skip=1), (75,)),
+            ("two_dims", spec(t, 5, 6, 8), (6, 8)),
+            ("wide", spec(t, 2, 20000), (20000,)),
+        ]:
+            weight = None if name == "two_dims" else spec(t, *shape)
+            yield name, x, shape, weight, weight, 1e-5
+
 
 class RmsNorm(RowNorm):
     def reference(self, *args: Any) -> Tensor:
         return super().reference(*args[:3], rms_eps(args[0].dtype, args[3]))
 
+    def awkward_cases(self, t: str) -> Cases:
+        for name, x, shape, weight, _, _ in super().awkward_cases(t):
+            yield name, x, shape, weight, None if name == "aligned" else 1e-6
+
 
 class BatchNorm(ImageOp):
     def condition(self, *args: Any) -> None:
         args[2].abs_().add_(0.5)
+
+    def awkward_cases(self, t: str) -> Cases:
+        image, parameter = spec(t, 2, 24, 40, 36), spec(t, 24)
+        yield "image", image, parameter, parameter, parameter, parameter, False, 0.0, 1e-3
+        yield "channels_last", in_channels_last(image), parameter, parameter, None, None, False, 0.0, 1e-5
 
 
 BATCH_NORM = BatchNorm("batch_norm", F.batch_norm)

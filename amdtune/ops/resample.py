@@ -12,7 +12,8 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune._private import aten
-from amdtune.ops.base import Bound, ImageOp, as_float, as_ints, spells
+from amdtune.ops.base import Bound, Cases, ImageOp, as_float, as_ints, spells
+from amdtune.ops.cases import in_channels_last, spec
 
 _EXACT_FACTORS = (1, 2, 4, 8)  # for these, every rounding rule of "nearest" picks the same pixel
 
@@ -25,12 +26,22 @@ class Pad(ImageOp):
         added = [before + after for before, after in zip(pad[::2], pad[1::2], strict=True)]
         return tuple(n + (added[-dim - 1] if -dim <= len(added) else 0) for dim, n in enumerate(x.shape, -x.ndim))
 
+    def awkward_cases(self, t: str) -> Cases:
+        video = spec(t, 1, 6, 3, 10, 11, gap=1)
+        yield "replicate", video, (1, 2, 1, 0, 2, 0), "replicate", None
+        yield "replicate_last", in_channels_last(spec(t, 2, 40, 9, 13)), (1, 1, 3, 1), "replicate", None
+        yield "constant", in_channels_last(video), (1, 1, 0, 2), "constant", 1.5
+
 
 class Interpolate(ImageOp):
     autocast = "varies"
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return (*specs[0].shape[:2], *specs[1])
+
+    def awkward_cases(self, t: str) -> Cases:
+        yield "video", spec(t, 1, 6, 3, 10, 11, gap=1), (3, 20, 44), None, "nearest", None, None, False
+        yield "channels_last", in_channels_last(spec(t, 2, 40, 9, 13)), (18, 26), None, "nearest", None, None, False
 
 
 PAD = Pad("pad", F.pad)

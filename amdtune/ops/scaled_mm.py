@@ -9,13 +9,15 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune.ops import tokens
-from amdtune.ops.base import Args, Bound, Op, spells, wide_dtype
+from amdtune.ops.base import Args, Bound, Cases, Op, spells, wide_dtype
+from amdtune.ops.cases import spec
 
 _TENSOR_WISE, _ROW_WISE = 0, 1  # torch.nn.functional.ScalingType
 
 
 class ScaledMatmul(Op):
     fp32_rtol = 2e-3  # FP8 matrix units keep fewer bits of the sum than fp32 has
+    takes_fp8 = True
 
     def reference(self, *args: Any) -> Tensor:
         a, b, scale_a, scale_b, bias = args[:5]
@@ -49,6 +51,17 @@ class ScaledMatmul(Op):
 
     def work(self, *specs: Any) -> int:
         return math.prod(self.result_shape(*specs), start=int(specs[0].shape[1]))
+
+    def awkward_cases(self, t: str) -> Cases:
+        one = spec("float32")
+        if "e5m2" in t:  # cuBLASLt does not multiply two of these
+            e4m3 = "float8_e4m3fnuz" if t.endswith("fnuz") else "float8_e4m3fn"
+            a, b = spec(t, 64, 256), spec(e4m3, 256, 128, order=(1, 0))
+            yield "mixed", a, b, one, one, None, None, "torch.float16", False
+        else:
+            a, b = spec(t, 48, 160), spec(t, 160, 80, order=(1, 0))
+            yield "per_tensor", a, b, one, one, spec("bfloat16", 80), None, "torch.bfloat16", False
+            yield "per_row", a, b, spec("float32", 48, 1), spec("float32", 1, 80), None, None, "torch.bfloat16", True
 
 
 SCALED_MM = ScaledMatmul("scaled_mm", _private.scaled_mm)

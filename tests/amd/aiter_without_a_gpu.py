@@ -21,10 +21,11 @@ from triton.backends.compiler import GPUTarget
 from amdtune.backends import aiter, own_kernels
 from amdtune.backends.aiter import release
 from amdtune.kernels.chip import amd_chip
-from amdtune.offline.cases import Case, spec
 from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import all_fp8_cases, cases_for
+from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops import OPS
+from amdtune.ops.cases import Case, spec
+from amdtune.ops.cases import cases as cases_in
 
 CPU = torch.device("cpu")
 HALF = "float16"  # the interpreter's bf16 arithmetic is wrong
@@ -59,7 +60,7 @@ def interpreting(chip):
     scaled = OPS["scaled_mm"]
     scaled.stock = lambda *args: scaled.reference(*args).to(args[6])  # a CPU's stock lacks some of these forms
     cases = cases_for("aiter", CPU, dtypes=[HALF]) + cases_for("aiter", CPU, ["rms_norm", "layer_norm"], ["float32"])
-    for case in all_fp8_cases(*chip.fp8_dtypes) if "float8_e4m3fn" in chip.fp8_dtypes else []:
+    for case in cases_in(*chip.fp8_dtypes) if "float8_e4m3fn" in chip.fp8_dtypes else []:
         bias = case.specs[4] and spec(HALF, *case.specs[4].shape)
         cases.append(case._replace(specs=(*case.specs[:4], bias, None, f"torch.{HALF}", False)))
     cases = [case for case in cases if not case.name.startswith("long")]  # minutes in the interpreter

@@ -16,17 +16,17 @@ from amdtune.backends.aiter import release
 from amdtune.backends.aiter.release import Function, Release
 from amdtune.backends.ck import through_aiter
 from amdtune.kernels.chip import amd_chip
-from amdtune.offline.cases import Case, spec
 from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import all_fp8_cases, cases_for
+from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops import OPS
+from amdtune.ops.cases import Case, cases, spec
 from tests.amd import aiter_stand_in
 from tests.amd.conftest import CPU
 from tests.amd.installed_aiter import FOLDERS
 from tests.fakes import ROOT
 
 ATTENTION = "scaled_dot_product_attention"
-CASES = [*cases_for("aiter", CPU), *all_fp8_cases("float8_e4m3fn", "float8_e5m2")]
+CASES = [*cases_for("aiter", CPU), *cases("float8_e4m3fn", "float8_e5m2")]
 IN_EVERY_RELEASE = {
     *(f"aiter/linear/{name}" for name in ("skinny4", "skinny16", "one_row")),
     *(f"aiter/{op}/hip" for op in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")),

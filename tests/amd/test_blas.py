@@ -14,9 +14,9 @@ from amdtune.backends.blas.lt_api import HipApi
 from amdtune.backends.blas.problem import problem_of
 from amdtune.backends.selftest import journal
 from amdtune.backends.selftest.journal import Record
-from amdtune.offline.cases import Case, spec
 from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import all_fp8_cases, cases_for
+from amdtune.offline.selftest_cases import cases_for
+from amdtune.ops.cases import Case, cases, spec
 from amdtune.tuning import timing
 from amdtune.tuning.timing import Timing
 from tests.amd.blas_stand_ins import HipBlasLt, RocBlas
@@ -95,7 +95,7 @@ def test_solutions_match_the_reference(library, case):
 
 
 @only_hipblaslt
-@pytest.mark.parametrize("case", all_fp8_cases("float8_e4m3fn", "float8_e5m2"), ids=str)
+@pytest.mark.parametrize("case", cases("float8_e4m3fn", "float8_e5m2"), ids=str)
 def test_fp8_scales_follow_the_swapped_operands(library, case, monkeypatch):
     op = amdtune.ops.OPS["scaled_mm"]  # a CPU's stock lacks some of these forms
     monkeypatch.setattr(op, "stock", lambda *args: op.reference(*args).to(args[6]))

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 import amdtune
 from amdtune.backends import hipblaslt, offers, own_kernels, qualify, registry
 from amdtune.kernels.chip import chip_of
-from amdtune.offline.cases import Case, spec
 from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import all_fp8_cases, cases_for
+from amdtune.offline.selftest_cases import cases_for
+from amdtune.ops.cases import Case, cases, spec
 from amdtune.tuning import timing
 from amdtune.tuning.timing import Timing
 from tests.fakes import only_row
@@ -47,7 +47,7 @@ def test_fp8(device):
     if not (fp8 := chip_of(device).fp8_dtypes):
         pytest.skip("this chip has no FP8")
     served = set()
-    for case in all_fp8_cases(*fp8):
+    for case in cases(*fp8):
         sample = sample_of(case, device)
         for candidate in accepting(case.op, sample.args):
             verify(candidate, case.op, sample)

@@ -11,8 +11,8 @@ from amdtune import _private
 from amdtune.backends import offers
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.views import channels_last
-from amdtune.offline.cases import spec
 from amdtune.ops import OPS, TensorSpec
+from amdtune.ops.cases import spec
 from amdtune.tuning.conform import conformed
 from amdtune.tuning.samples import random_args
 

@@ -17,9 +17,10 @@ from amdtune import _private
 from amdtune.backends import own_kernels
 from amdtune.kernels import libraries
 from amdtune.kernels.chip import amd_chip
-from amdtune.offline.cases import Case, spec
-from amdtune.offline.selftest_cases import all_fp8_cases, cases_for
+from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops import OPS, TensorSpec
+from amdtune.ops.cases import Case, spec
+from amdtune.ops.cases import cases as cases_in
 from amdtune.ops.spec import DTYPES, scalar_value
 
 CPU = torch.device("cpu")
@@ -92,7 +93,7 @@ def main(name):
     backend, chip = importlib.import_module(f"amdtune.backends.{name}"), amd_chip(CPU, os.environ["PRETEND_ARCH"], 48)
     pretend(backend, chip)
     backend.load(CPU)
-    cases = [*model_cases(), *cases_for(name, CPU), *(all_fp8_cases(*chip.fp8_dtypes) if chip.fp8_dtypes else ())]
+    cases = [*model_cases(), *cases_for(name, CPU), *(cases_in(*chip.fp8_dtypes) if chip.fp8_dtypes else ())]
     for case in (case for case in cases if case.op in backend.SERVES):
         args = tuple(map(untouched, case.specs))
         accepting = [candidate for candidate in backend.candidates(case.op, args) if not candidate.refusal(args)]

@@ -29,7 +29,7 @@ PATIENCE_SECONDS = 30.0  # from its start. A test that takes longer is building,
 def _our_code() -> str:
     """A verdict is on our adapters and cases as much as on the library, and must not outlive them."""
     package = Path(__file__).parents[2]
-    files = sorted([*package.glob("backends/**/*.py"), *package.glob("offline/*cases.py")])
+    files = sorted([*package.glob("backends/**/*.py"), *package.glob("ops/*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
