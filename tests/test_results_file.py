@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import amdtune
-from amdtune.cache import Table, file
+from amdtune.cache import Results, file
 from amdtune.intercept import frame, routes
 from tests.fakes import only_row, run_python, start_python
 
@@ -31,7 +31,7 @@ def tune(path, rows=4, **policy):
 
 
 def read(path):
-    table = Table(path)
+    table = Results(path)
     table.refresh()
     return table
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import amdtune
 from amdtune import functional
-from amdtune.cache import table_at
+from amdtune.cache import results_at
 from tests.fakes import only_row
 
 aten = torch.ops.aten
@@ -113,7 +113,7 @@ def test_one_key_for_every_spelling_mode_and_grad_state(fakes, results):
         for grad_mode in (torch.no_grad, torch.inference_mode, contextlib.nullcontext):
             with grad_mode(), amdtune.tuned(intercept=intercept):
                 layer(a3), layer(rows), torch.addmm(layer.bias, rows, layer.weight.t())
-    assert len(table_at(results).entries) == 1
+    assert len(results_at(results).entries) == 1
 
 
 def test_the_key_holds_layout_alignment_and_scalars(fakes, results):
@@ -122,7 +122,7 @@ def test_the_key_holds_layout_alignment_and_scalars(fakes, results):
     with amdtune.tuned():
         for x in layouts:
             F.layer_norm(x, (8,)), F.layer_norm(x, (8,), eps=1e-3)
-    assert len(table_at(results).entries) == 2 * len(layouts)
+    assert len(results_at(results).entries) == 2 * len(layouts)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

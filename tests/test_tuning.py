@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import amdtune
 from amdtune import _private
 from amdtune.backends import Candidate
-from amdtune.cache import Check, Trial, table_at
+from amdtune.cache import Check, Trial, results_at
 from amdtune.ops import OPS, describe
 from amdtune.ops.switches import DETERMINISTIC
 from amdtune.tuning import Budget, Job, Limits, tuner
@@ -254,7 +254,7 @@ def test_token_counts_share_buckets_and_are_asked_again(fakes, results):
     with amdtune.tuned(backends=["fake"]) as scope:
         for rows in range(1, 501):
             F.linear(torch.ones(rows, 8), w[:4, :8])
-    assert len(table_at(results).entries) == 16 + 5
+    assert len(results_at(results).entries) == 16 + 5
     assert [row.shapes[0][0] for row in scope.report().rows if row.backend != "fake"] == [100]
     assert fake.calls < 500 + 21 * 25
 
@@ -282,7 +282,7 @@ def test_rivals_compile_side_by_side_for_both_sizes(fakes, results, monkeypatch)
     fake, rivals = fakes.add(), [Candidate("fake", name, "", build, compiles=True) for name in "ab"]
     monkeypatch.setattr(tuner, "offers", lambda backend, *_: (rivals if backend == "fake" else [], None))
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    job = Job(describe(OPS["linear"], (x, w, b)), (x, w, b), table_at(results), Limits(frozenset(["fake"])))
+    job = Job(describe(OPS["linear"], (x, w, b)), (x, w, b), results_at(results), Limits(frozenset(["fake"])))
     job.tune(Budget())
     assert rows_built == [40, 40, 63, 63]
     assert all(job.entry.trials[rival.identity].time for rival in rivals)
@@ -293,7 +293,7 @@ def test_attention_lengths_share_buckets(fakes, results):
         for length in range(17, 81):
             cache = torch.ones(1, 2, length, 8)
             F.scaled_dot_product_attention(cache[:, :, :1].clone(), cache, cache)
-    assert len(table_at(results).entries) == 3
+    assert len(results_at(results).entries) == 3
 
 
 def test_a_size_that_stock_rejects_is_not_served_by_its_bucket(fakes):

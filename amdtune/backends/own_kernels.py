@@ -15,6 +15,8 @@ from amdtune.ops.spec import describe_arg
 LEAST_ELEMENTS = 2**14
 LEAST_MULTIPLY_ADDS = 2**18
 _MATRIX_OPS = ("linear", "matmul", "scaled_mm", "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
+# An edit that changes no kernel keeps the version of the source before it, and so the trials that users have stored.
+_SAME_KERNELS = {"866b2543": "ef951f36"}
 
 
 def specs_of(args: Args) -> Args:
@@ -45,4 +47,5 @@ def source_version(folder: str) -> str:
     """A digest of the kernels' source, so that no stored trial outlives the code that it measured."""
     root = Path(kernels.__file__).parent
     files = sorted(path for path in [*root.iterdir(), *(root / folder).iterdir()] if path.suffix in (".py", ".hip"))
-    return hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode()).hexdigest()[:8]
+    digest = hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode()).hexdigest()[:8]
+    return _SAME_KERNELS.get(digest, digest)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amdtune.backends import forms
+from amdtune.backends import operands
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.native import declining, why_not_rocm
 from amdtune.backends.own_kernels import specs_of
@@ -58,13 +58,15 @@ def load(device: torch.device) -> Any:
 def _why_not_norm(x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> str | None:
     if math.prod(shape) > 8192:  # it has a kernel for any width up to here, and only for a few beyond
         return "the rows are wider than 8192"
-    return forms.why_not_rows(x, shape, *rest)
+    return operands.why_not_rows(x, shape, *rest)
 
 
 def _norm(extension: Any, name: str, device: torch.device, x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> Kernel:
     # No result to fill, no quantizer, the result's type, no compute units held back, and a weight not centred on 0.
     norm, options = getattr(extension, name), (None, None, getattr(extension.DType, _DTYPES[x.dtype]), 0, False)
-    return forms.on_rows(lambda *args: norm(*args, *options)[0], math.prod(shape), rms_eps(DTYPES[x.dtype], rest[-1]))
+    return operands.on_rows(
+        lambda *args: norm(*args, *options)[0], math.prod(shape), rms_eps(DTYPES[x.dtype], rest[-1])
+    )
 
 
 def _why_not_gelu(x: TensorSpec, approximate: str) -> str | None:
@@ -73,11 +75,11 @@ def _why_not_gelu(x: TensorSpec, approximate: str) -> str | None:
 
 
 def _why_not_activation(x: TensorSpec, *_: Any) -> str | None:
-    return forms.why_not_vectors(x, x.shape[-1])
+    return operands.why_not_vectors(x, x.shape[-1])
 
 
 def _why_not_gated(x: TensorSpec) -> str | None:
-    return forms.why_not_vectors(x, x.shape[-1] // 2)
+    return operands.why_not_vectors(x, x.shape[-1] // 2)
 
 
 def _activation(extension: Any, name: str, *_: Any) -> Kernel:
@@ -106,7 +108,7 @@ def _attention(_: Any, name: str, device: torch.device, query: TensorSpec, key: 
             generator.set_offset(offset)
         return out.view(q.shape)
 
-    return forms.by_position(attend)
+    return operands.by_position(attend)
 
 
 # The function in the extension module, why it cannot take a call, and its kernel.
@@ -117,7 +119,7 @@ _ADAPTERS: dict[str, tuple[str, Callable[..., str | None], Callable[..., Kernel]
     "silu": ("silu", _why_not_activation, _activation),
     "silu_and_mul": ("swiglu", _why_not_gated, _activation),
     "gelu_tanh_and_mul": ("geglu", _why_not_gated, _activation),
-    forms.ATTENTION: ("fused_attn_fwd", forms.why_not_flash, _attention),
+    operands.ATTENTION: ("fused_attn_fwd", operands.why_not_flash, _attention),
 }
 SERVES = tuple(_ADAPTERS)
 
@@ -132,4 +134,4 @@ def candidates(op: str, args: Args) -> Iterator[Candidate]:
     def build(_: TensorSpec, *args: Any) -> Kernel:
         return kernel(extension, name, chip.device, *specs_of(args))
 
-    yield Candidate("te", name, version(), build, forms.library_supports_unless(refusal, op, chip))
+    yield Candidate("te", name, version(), build, operands.library_supports_unless(refusal, op, chip))

@@ -1,7 +1,7 @@
 """Results, in memory and on disk."""
 
 from amdtune.cache.records import FORMAT, STOCK, Check, Line, Machine, Trial, Verdict, machine_of
-from amdtune.cache.table import Entry, Table, cache_folder, default_path, table_at
+from amdtune.cache.results import Entry, Results, default_path, results_at
 
 __all__ = [
     "FORMAT",
@@ -10,11 +10,10 @@ __all__ = [
     "Entry",
     "Line",
     "Machine",
-    "Table",
+    "Results",
     "Trial",
     "Verdict",
-    "cache_folder",
     "default_path",
     "machine_of",
-    "table_at",
+    "results_at",
 ]

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from amdtune.cache import file
 from amdtune.cache.records import Line
-from amdtune.cache.table import Table
+from amdtune.cache.results import Results
 
 _SUFFIX = ".attempt"
 
@@ -18,8 +18,8 @@ _SUFFIX = ".attempt"
 class Attempts:
     """The note lies beside the results file. Its writer holds a lock, so a note with a free lock is a dead one's."""
 
-    def __init__(self, table: Table) -> None:
-        self._path = Path(f"{table.path}.{uuid.uuid4().hex}{_SUFFIX}") if table.is_on_disk else None
+    def __init__(self, results: Results) -> None:
+        self._path = Path(f"{results.path}.{uuid.uuid4().hex}{_SUFFIX}") if results.is_on_disk else None
         self._cleanup = contextlib.ExitStack()
         self._locked = False
 
@@ -47,17 +47,17 @@ class Attempts:
                 self._cleanup.enter_context(_owning(self._path))
                 self._locked = True
             self._path.write_bytes(note)
-        except OSError:  # the results cannot be saved here either, and the table says so
+        except OSError:  # the results cannot be saved here either, which has its own warning
             self._path = None
 
 
-def collect_epitaphs(table: Table) -> None:
+def collect_epitaphs(results: Results) -> None:
     """Move the notes of dead processes into the results."""
-    if table.path is None or not table.is_on_disk:
+    if results.path is None or not results.is_on_disk:
         return
-    for path in table.path.parent.glob(f"{glob.escape(table.path.name)}.{'[0-9a-f]' * 32}{_SUFFIX}"):
+    for path in results.path.parent.glob(f"{glob.escape(results.path.name)}.{'[0-9a-f]' * 32}{_SUFFIX}"):
         with contextlib.suppress(OSError, ValueError), _owning(path):  # its writer lives, or it is blank
-            table.add([file.decode(path.read_bytes())])
+            results.add([file.decode(path.read_bytes())])
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ import torch
 from msgspec.structs import replace
 from tqdm import tqdm
 
-from amdtune.cache import Line, default_path, table_at
+from amdtune.cache import Line, default_path, results_at
 from amdtune.cache.file import ResultsFile
 from amdtune.cli import common
 from amdtune.cli.errors import UsageError
@@ -99,7 +99,7 @@ def _plan(source: Path, policy: Policy, devices: list[torch.device]) -> Work:
     with common.using(out, "write"), ResultsFile(out).lock():
         out.open("ab").close()
     if uncounted := inventory.counts - target.counts:  # so that OUT can be shown, and tuned again, by itself
-        table_at(out).add(replace(inventory.records[call], count=count) for call, count in uncounted.items())
+        results_at(out).add(replace(inventory.records[call], count=count) for call, count in uncounted.items())
     allowed = {call: count for call, count in calls.items() if policy.ops is None or call.op in policy.ops}
     return Work(out, schedule.tasks_for(allowed, dict.fromkeys(each.type for each in devices)), list(target.lines()))
 

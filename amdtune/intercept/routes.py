@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from amdtune.backends import explain, registry
-from amdtune.cache import table_at
+from amdtune.cache import results_at
 from amdtune.cache.records import Identity
 from amdtune.intercept.frame import Decision, Frame, Rules
 from amdtune.intercept.lookup import Pattern, Server, blend_of
@@ -57,7 +57,7 @@ class Routes:
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self.table = table_at(rules.persist)
+        self.table = results_at(rules.persist)
         self.servers: dict[Spelling, Server] = {}  # the newest pattern's, which hands on to the one before
         self._patterns: dict[Hashable, Pattern] = {}
         self.rehearsed: set[tuple[Call, Identity]] = set()  # winners that may be launched first during capture

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from amdtune.cache import Line, table_at
+from amdtune.cache import Line, results_at
 from amdtune.cache.file import ResultsFile
 from amdtune.offline.pool import Event, Pool, Task
 
@@ -53,5 +53,5 @@ def run(tasks: Sequence[Task], known: Sequence[Line], out: Path, new_pool: Calla
                 gathered: Any = [None] * world_size() if rank() == 0 else None
                 dist.gather_object((events, [line for line in own.read() if isinstance(line, Line)]), gathered)
                 for their_events, lines in gathered or ():
-                    table_at(out).add(lines)
+                    results_at(out).add(lines)
                     yield from their_events

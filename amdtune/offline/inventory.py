@@ -6,7 +6,7 @@ from pathlib import Path
 
 from amdtune.cache import FORMAT, Entry, Line
 from amdtune.cache.file import BadLine, ResultsFile, encode
-from amdtune.cache.table import Place
+from amdtune.cache.results import Place
 from amdtune.ops import OPS, Call, key_of, obstacle_to
 from amdtune.ops.spec import DTYPES
 

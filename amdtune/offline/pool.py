@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
-from amdtune.cache import Line, table_at
+from amdtune.cache import Line, results_at
 from amdtune.offline import worker
 from amdtune.offline.worker import Done, Setup
 from amdtune.ops import Call
@@ -67,7 +67,7 @@ class _Worker:
 class Pool:
     def __init__(self, setup: Setup, devices: Sequence[torch.device], budget: float, timeout: float) -> None:
         self._workers = [_Worker(setup, device) for device in devices]
-        self._table, self._timeout, self._deadline = table_at(setup.out), timeout, time.monotonic() + budget
+        self._table, self._timeout, self._deadline = results_at(setup.out), timeout, time.monotonic() + budget
 
     def close(self) -> None:
         for each in self._workers:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from amdtune import _private
 from amdtune.backends import explain
-from amdtune.cache import STOCK, Line, table_at
+from amdtune.cache import STOCK, Line, results_at
 from amdtune.kernels.views import itemsize
 from amdtune.ops import OPS, Call, describe
 from amdtune.ops.base import switches_of
@@ -69,7 +69,7 @@ def serve(pipe: Connection, setup: Setup, device: torch.device) -> None:
 def _tune(call: Call, setup: Setup, device: torch.device, budget: Budget, noting: Any) -> Done:
     if reason := _why_too_large(call, device):
         return Done("skipped", reason)
-    op, table = OPS[call.op], table_at(setup.out)
+    op, table = OPS[call.op], results_at(setup.out)
     with _private.unobserved():
         args = random_args(op, call.args, device)
     with _switched_as_recorded(call, args[0]):

@@ -11,7 +11,7 @@ import torch
 
 from amdtune import _private
 from amdtune.backends import registry
-from amdtune.cache import FORMAT, Line, Verdict, machine_of, table_at
+from amdtune.cache import FORMAT, Line, Verdict, machine_of, results_at
 from amdtune.intercept import switch
 from amdtune.intercept.frame import CURRENT, Decision
 from amdtune.ops import key_of
@@ -214,7 +214,9 @@ class _Plan:
         self.graphs.keep_only(form)
         if times and self._place and self._policy.on_miss != "stock":
             verdict = Verdict(form.name, tuple((name, float(f"{seconds:.4g}")) for name, seconds in times.items()))
-            table_at(self._policy.rules().persist).add([Line(FORMAT, self._place[1], self._place[0], verdict=verdict)])
+            results_at(self._policy.rules().persist).add(
+                [Line(FORMAT, self._place[1], self._place[0], verdict=verdict)]
+            )
 
     def _key(self, counts: Mapping[Decision, int]) -> str:
         """A verdict holds for the same code, signature, forms and winners."""

@@ -4,7 +4,7 @@ import torch
 from msgspec.structs import replace
 
 from amdtune import _private
-from amdtune.cache import Table
+from amdtune.cache import Results
 from amdtune.ops import OPS, Call, TensorSpec, key_of
 from amdtune.tuning.budget import Budget
 from amdtune.tuning.choose import Limits, winners
@@ -13,7 +13,7 @@ from amdtune.tuning.samples import random_args
 from amdtune.tuning.tuner import Job
 
 
-def tune_described(call: Call, device: torch.device, table: Table, limits: Limits, budget: Budget) -> Job | None:
+def tune_described(call: Call, device: torch.device, table: Results, limits: Limits, budget: Budget) -> Job | None:
     """On random data. Returns None if there is no memory for that."""
     try:
         with _private.unobserved():

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from amdtune import _private
 from amdtune.backends import Candidate, Kernel, backend_names, explain, offers, registry
 from amdtune.backends.selftest.gate import Gate
-from amdtune.cache import FORMAT, STOCK, Entry, Line, Table, Trial, machine_of
+from amdtune.cache import FORMAT, STOCK, Entry, Line, Results, Trial, machine_of
 from amdtune.cache.attempts import Attempts, collect_epitaphs
 from amdtune.ops import OPS, Args, Call, TensorSpec, key_of
 from amdtune.tuning import timing
@@ -33,7 +33,7 @@ _MAX_SETBACKS = 3  # races of one key that a process may lose to a lack of memor
 
 # One race at a time in the process, on whichever device: two would compete for the interpreter and skew host times.
 _lock = threading.RLock()
-_setbacks: Counter[tuple[Table, str]] = Counter()
+_setbacks: Counter[tuple[Results, str]] = Counter()
 
 
 def _unlock_after_fork() -> None:
@@ -48,7 +48,7 @@ if sys.platform != "win32":
 class Job:
     """One exact call, to be tuned into a table under a policy's limits."""
 
-    def __init__(self, call: Call, args: Args, table: Table, limits: Limits, noting: Noting | None = None) -> None:
+    def __init__(self, call: Call, args: Args, table: Results, limits: Limits, noting: Noting | None = None) -> None:
         """`noting` is entered around each run of a candidate, with the line to store should the process die there.
         By default that line is left beside the results file."""
         self._noting = noting

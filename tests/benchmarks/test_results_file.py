@@ -4,7 +4,7 @@ import tracemalloc
 
 from msgspec.structs import replace
 
-from amdtune.cache import Table
+from amdtune.cache import Results
 from amdtune.cache.file import ResultsFile, encode
 from tests.fakes import ROOT
 
@@ -12,7 +12,7 @@ CALLS = 13_000
 
 
 def opened(path):
-    table = Table(path)
+    table = Results(path)
     table.refresh()
     return len(table.entries)
 

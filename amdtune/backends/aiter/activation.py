@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from amdtune.backends import forms
+from amdtune.backends import operands
 from amdtune.backends.aiter.adapters import Adapter
 from amdtune.backends.aiter.release import Function, Release
 from amdtune.backends.candidate import Kernel
@@ -16,13 +16,13 @@ SERVES = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu")
 
 
 def _why_not_gated(_: Chip, x: TensorSpec) -> str | None:
-    return forms.why_not_vectors(x, x.shape[-1] // 2)  # or a row's last store would spill into the next
+    return operands.why_not_vectors(x, x.shape[-1] // 2)  # or a row's last store would spill into the next
 
 
 def _why_not_gelu(_: Chip, x: TensorSpec, approximate: str) -> str | None:
     if approximate != "tanh":
         return "its GELU is the tanh form"
-    return forms.why_not_half(x) or forms.why_not_vectors(x, x.shape[-1])
+    return operands.why_not_half(x) or operands.why_not_vectors(x, x.shape[-1])
 
 
 def _activation(function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:

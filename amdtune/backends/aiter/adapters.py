@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from amdtune.backends import forms
+from amdtune.backends import operands
 from amdtune.backends.aiter.release import Function, Release
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.native import declining
@@ -39,7 +39,7 @@ def adapted(backend: str, adapter: Adapter, chip: Chip, release: Release | str) 
     def build(result: TensorSpec, *args: Any) -> Kernel:
         return adapter.kernel(function, chip, result, *specs_of(args))
 
-    supports = forms.library_supports_unless(partial(adapter.refusal, chip), adapter.op, chip)
+    supports = operands.library_supports_unless(partial(adapter.refusal, chip), adapter.op, chip)
     return Candidate(backend, adapter.name, release.version, build, supports, compiles=True)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from amdtune.backends import forms
+from amdtune.backends import operands
 from amdtune.backends.aiter import configs
 from amdtune.backends.aiter.adapters import WITH_ASSEMBLY, Adapter
 from amdtune.backends.aiter.release import Function, Release
@@ -13,22 +13,22 @@ from amdtune.kernels.chip import Chip
 from amdtune.ops import Args, TensorSpec
 from amdtune.ops.attention import scale_of
 
-SERVES = (forms.ATTENTION,)
+SERVES = (operands.ATTENTION,)
 _TRITON = ["ops.triton.attention.mha:flash_attn_func", "ops.triton.mha:flash_attn_func"]
 _TO_NEAREST_EVEN = 0
 
 
 def why_not_attention(_: Chip, *specs: Any) -> str | None:
-    return forms.why_not_flash(*specs)
+    return operands.why_not_flash(*specs)
 
 
 def _triton(config: dict[str, Any] | None, function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
     options = {"softmax_scale": scale_of(specs[0], specs[6]), "causal": bool(specs[5]), "config": config}
-    return forms.by_position(partial(function.load(), **options))
+    return operands.by_position(partial(function.load(), **options))
 
 
 def _why_not_assembly(_: Chip, query: TensorSpec, *rest: Any) -> str | None:
-    if reason := forms.why_not_flash(query, *rest):
+    if reason := operands.why_not_flash(query, *rest):
         return reason
     fits = query.dtype == "bfloat16" and query.shape[3] == 128 and query.shape[2] > 128
     return None if fits else "it needs bfloat16, a head size of 128 and more than 128 queries"
@@ -50,7 +50,7 @@ def compiled_attention(function: Function, _: Chip, result: TensorSpec, *specs: 
     }
     # Releases insert parameters at various places. All that are not known here are optional tensors.
     attention, options = function.load(), [known.get(name) for name in function.parameters[3:]]
-    return forms.by_position(lambda query, key, value: attention(query, key, value, *options)[0])
+    return operands.by_position(lambda query, key, value: attention(query, key, value, *options)[0])
 
 
 def adapters(op: str, specs: Args, chip: Chip, release: Release) -> Iterator[Adapter]:

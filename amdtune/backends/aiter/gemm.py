@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from amdtune.backends import forms
+from amdtune.backends import operands
 from amdtune.backends.aiter import configs
 from amdtune.backends.aiter.adapters import INSTINCT, WITH_ASSEMBLY, Adapter
 from amdtune.backends.aiter.release import Function, Release
@@ -30,7 +30,7 @@ def _as_linear(
 ) -> Kernel:
     def run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out = product(x.reshape(-1, x.shape[-1]), weight, bias if fuses_bias else None).view(result.shape)
-        return out if fuses_bias else forms.add_bias(out, bias)
+        return out if fuses_bias else operands.add_bias(out, bias)
 
     return run
 
@@ -41,7 +41,7 @@ def _as_linear(
 def _why_not_triton(_: Chip, x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> str | None:
     if 0 in (*x.strides, *weight.strides):  # the kernel tells the compiler that every stride is positive
         return "an operand is broadcast"
-    return forms.why_not_alike(x, weight) or forms.why_not_half(x)
+    return operands.why_not_alike(x, weight) or operands.why_not_half(x)
 
 
 def _linear(config: Config, function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
@@ -56,7 +56,7 @@ def _matmul(config: Config, function: Function, chip: Chip, result: TensorSpec, 
 
 
 def _why_not_batched(_: Chip, a: TensorSpec, b: TensorSpec, bias: TensorSpec | None) -> str | None:
-    return forms.why_not_batched(a, b)
+    return operands.why_not_batched(a, b)
 
 
 def _batched(config: Config, function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
@@ -64,7 +64,7 @@ def _batched(config: Config, function: Function, _: Chip, result: TensorSpec, *s
 
     def run(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         out = gemm(a.flatten(0, -3), b.mT.flatten(0, -3), dtype=a.dtype, config=config)
-        return forms.add_bias(out.view(result.shape), bias)
+        return operands.add_bias(out.view(result.shape), bias)
 
     return run
 
@@ -134,7 +134,7 @@ def _triton_adapters(op: str, specs: Args, chip: Chip, release: Release) -> Iter
 def _why_not_dense(x: TensorSpec, weight: TensorSpec) -> str | None:
     if not (is_contiguous(x) and is_contiguous(weight)):
         return "an operand is not dense"
-    return forms.why_not_alike(x, weight) or forms.why_not_half(x) or forms.why_unaligned(x, weight)
+    return operands.why_not_alike(x, weight) or operands.why_not_half(x) or operands.why_unaligned(x, weight)
 
 
 def _why_not_assembly(_: Chip, x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> str | None:
@@ -170,14 +170,14 @@ def _why_not_skinny(most_rows: int, chip: Chip, x: TensorSpec, weight: TensorSpe
     longest = 9216 if rows <= 4 else 5120 if rows <= 8 else 256
     if rows > most_rows or outer > chip.cus * (2 if rows == 1 else 1) or inner > longest:
         return "the product is not skinny enough"
-    return _why_not_dense(x, weight) or forms.why_not_vectors(x, inner)
+    return _why_not_dense(x, weight) or operands.why_not_vectors(x, inner)
 
 
 def _why_not_one_row(_: Chip, x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> str | None:
     outer, inner = weight.shape
     if x.numel != inner or outer % _ROWS_PER_BLOCK or inner > 8192:
         return f"it needs one row, N a multiple of {_ROWS_PER_BLOCK} and K up to 8192"
-    return _why_not_dense(x, weight) or forms.why_not_vectors(x, inner)
+    return _why_not_dense(x, weight) or operands.why_not_vectors(x, inner)
 
 
 def _skinny(function: Function, chip: Chip, result: TensorSpec, *_: Any) -> Kernel:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amdtune.backends import forms
+from amdtune.backends import operands
 from amdtune.backends.aiter.adapters import INSTINCT, Adapter
 from amdtune.backends.aiter.release import Function, Release
 from amdtune.backends.candidate import Kernel
@@ -22,17 +22,17 @@ _WIDEST = 8192  # beyond it, the compiled RMS norm is another module, which the 
 
 def _why_not_triton(_: Chip, x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> str | None:
     # The RMS kernel tells the compiler that every row is aligned.
-    return forms.why_not_rows(x, shape, *rest)
+    return operands.why_not_rows(x, shape, *rest)
 
 
 def _why_not_compiled(chip: Chip, x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> str | None:
     if math.prod(shape) > _WIDEST:
         return f"the rows are wider than {_WIDEST}"
-    return forms.why_not_half(x) or _why_not_triton(chip, x, shape, *rest)
+    return operands.why_not_half(x) or _why_not_triton(chip, x, shape, *rest)
 
 
 def _rows(function: Function, _: Chip, result: TensorSpec, x: TensorSpec, shape: tuple[int, ...], *rest: Any) -> Kernel:
-    return forms.on_rows(function.load(), math.prod(shape), rms_eps(DTYPES[x.dtype], rest[-1]))
+    return operands.on_rows(function.load(), math.prod(shape), rms_eps(DTYPES[x.dtype], rest[-1]))
 
 
 def _why_old_rms(release: Release, _: Function) -> str | None:
@@ -43,7 +43,7 @@ def _why_old_rms(release: Release, _: Function) -> str | None:
 def _why_not_groups(_: Chip, x: TensorSpec, groups: int, *rest: Any) -> str | None:
     if math.prod(x.shape[2:]) % 4:  # its vector path gives four neighbours the weight of the first one's channel
         return "the pixels are not a multiple of 4"
-    return forms.why_not_parameters(x, *rest[:-1]) or forms.why_unaligned(x)
+    return operands.why_not_parameters(x, *rest[:-1]) or operands.why_unaligned(x)
 
 
 def _why_old_groups(_: Release, function: Function) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from amdtune.backends import forms
+from amdtune.backends import operands
 from amdtune.backends.candidate import Kernel
 from amdtune.backends.ck.binding import DTYPES, Launch, Problem
 from amdtune.kernels.views import channels_last, itemsize, same_strides
@@ -19,7 +19,7 @@ _MOST_BYTES = 2**31 - 1  # of a tensor: CK's buffer offsets are 32-bit
 def _why_unaddressable(result_shape: tuple[int, ...], *specs: TensorSpec) -> str | None:
     if max(math.prod(result_shape), *(spec.numel for spec in specs)) * itemsize(specs[0]) > _MOST_BYTES:
         return "a tensor has 2 GiB or more"
-    return forms.why_not_alike(*specs) or forms.why_unaligned(*specs)
+    return operands.why_not_alike(*specs) or operands.why_unaligned(*specs)
 
 
 def _to_last(tensor: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def _linear_kernel(launch: Launch, result: TensorSpec) -> Kernel:
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out = x.new_empty(result.shape)
         launch(x.contiguous(), weight, None, out)
-        return forms.add_bias(out, bias)
+        return operands.add_bias(out, bias)
 
     return linear
 
@@ -75,7 +75,7 @@ def _norm_problem(
 ) -> Problem | str:
     sizes = x.shape[0], groups, x.shape[1] // groups
     problem = Problem(DTYPES.index(x.dtype), 2, *sizes, input=(math.prod(x.shape[2:]),), eps=eps)
-    return forms.why_not_parameters(x, weight, bias) or _why_unaddressable(x.shape, x) or problem
+    return operands.why_not_parameters(x, weight, bias) or _why_unaddressable(x.shape, x) or problem
 
 
 def _norm_kernel(launch: Launch, _: TensorSpec) -> Kernel:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from amdtune.backends import forms
+from amdtune.backends import operands
 from amdtune.backends.aiter import release
 from amdtune.backends.aiter.adapters import INSTINCT, Adapter, adapted
 from amdtune.backends.aiter.attention import compiled_attention, why_not_attention
@@ -21,7 +21,7 @@ def _why_not_batched(_: Chip, a: TensorSpec, b: TensorSpec, bias: TensorSpec | N
         return "it takes only bfloat16"
     if a.shape[-1] % 8 or b.shape[-1] % 8:
         return "K or N is not a multiple of 8"
-    return forms.why_not_batched(a, b) or forms.why_unaligned(a, b)
+    return operands.why_not_batched(a, b) or operands.why_unaligned(a, b)
 
 
 def _batched(function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
@@ -30,7 +30,7 @@ def _batched(function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Ke
     def run(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         # It reads no strides, and ignores the bias that it accepts.
         out = product(a.flatten(0, -3).contiguous(), b.mT.flatten(0, -3).contiguous(), dtype=a.dtype)
-        return forms.add_bias(out.view(result.shape), bias)
+        return operands.add_bias(out.view(result.shape), bias)
 
     return run
 
@@ -43,7 +43,7 @@ def _why_not_scaled(chip: Chip, *specs: Any) -> str | None:
         return "the operands are not dense along K, or K or N is not a multiple of 16"
     if bias and f"torch.{bias.dtype}" != out_dtype:
         return "the bias has another dtype than the result"
-    return why_not_scaled(chip, *specs) or forms.why_unaligned(a, b, bias)
+    return why_not_scaled(chip, *specs) or operands.why_unaligned(a, b, bias)
 
 
 def _scaled(function: Function, *_: Any) -> Kernel:
@@ -58,7 +58,7 @@ ADAPTERS = [
         "matmul", "batched", ["ops.batched_gemm_op_bf16:batched_gemm_bf16_CK"], _why_not_batched, _batched, INSTINCT
     ),
     Adapter("scaled_mm", "fp8", ["ops.gemm_op_a8w8:gemm_a8w8_CK"], _why_not_scaled, _scaled, INSTINCT),
-    Adapter(forms.ATTENTION, "flash", ["ops.mha:mha_fwd"], why_not_attention, compiled_attention, INSTINCT),
+    Adapter(operands.ATTENTION, "flash", ["ops.mha:mha_fwd"], why_not_attention, compiled_attention, INSTINCT),
 ]
 SERVES = tuple(adapter.op for adapter in ADAPTERS)
 

@@ -10,10 +10,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
 import torch
 from filelock import FileLock
 
+from amdtune.folders import cache_folder
 from amdtune.kernels import libraries
 
 SOURCE = Path(__file__).with_name("binding.cpp")
@@ -49,7 +49,7 @@ class Toolchain:
 
     def path_of(self, part: str, arch: str) -> Path:
         name = f"{part}-{arch}-{self.version}-hip{torch.version.hip}.so"
-        return platformdirs.user_cache_path("amdtune") / "ck" / name
+        return cache_folder() / "ck" / name
 
     def why_unbuilt(self, part: str, arch: str) -> str:
         log = self.path_of(part, arch).with_suffix(".log")

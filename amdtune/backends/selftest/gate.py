@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
 import torch
 from filelock import FileLock
 from tqdm import tqdm
@@ -18,6 +17,7 @@ from amdtune.backends.candidate import explain
 from amdtune.backends.native import NativeBackend
 from amdtune.backends.selftest import child, journal
 from amdtune.backends.selftest.journal import Record, Verdict
+from amdtune.folders import cache_folder
 from amdtune.kernels.chip import chip_of
 
 logger = logging.getLogger("amdtune")
@@ -37,7 +37,7 @@ def journal_path(backend: str, version: str, device: torch.device) -> Path:
     chip = chip_of(device)
     identity = _our_code(), version, chip.arch, chip.cus, str(torch.__version__), torch.version.hip, torch.version.cuda
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    return platformdirs.user_cache_path("amdtune") / "selftest" / f"{backend}-{digest}.jsonl"
+    return cache_folder() / "selftest" / f"{backend}-{digest}.jsonl"
 
 
 class Gate:

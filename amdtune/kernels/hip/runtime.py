@@ -10,11 +10,11 @@ from ctypes import byref, c_char_p, c_float, c_int, c_longlong, c_size_t, c_void
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 from torch import Tensor
 
 from amdtune import _private
+from amdtune.folders import cache_folder
 from amdtune.kernels import libraries
 from amdtune.kernels.chip import Chip
 
@@ -70,7 +70,7 @@ def specialised_source(defines: Sequence[tuple[str, object]]) -> str:
 def code_object(source: str, arch: str) -> bytes:
     """From the disk cache if it is there. An entry starts with its digest, so a damaged one is compiled again."""
     identity = "\n".join([compiler().version, str(torch.version.hip), arch, source])
-    path = platformdirs.user_cache_path("amdtune") / "hip" / hashlib.sha256(identity.encode()).hexdigest()
+    path = cache_folder() / "hip" / hashlib.sha256(identity.encode()).hexdigest()
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:32] == hashlib.sha256(entry[32:]).digest():

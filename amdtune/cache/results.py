@@ -10,17 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
-import platformdirs
-
 from amdtune.cache.file import BadLine, ResultsFile, decode
 from amdtune.cache.records import STOCK, Identity, Line, Machine, Trial, Verdict
+from amdtune.folders import cache_folder
 from amdtune.ops import Call, TensorSpec
 
 Place: TypeAlias = tuple[Machine, str]
-
-
-def cache_folder() -> Path:
-    return platformdirs.user_cache_path("amdtune")
 
 
 def default_path() -> Path:
@@ -90,7 +85,7 @@ class Watcher(Protocol):
         """Drop what was concluded from this key's trials, or from all."""
 
 
-class Table:
+class Results:
     """The results under one `persist` path. Trouble with the file is a warning, never the model's failure."""
 
     def __init__(self, path: Path | None) -> None:
@@ -188,9 +183,9 @@ class Table:
                 watcher.forget(line.key)
 
 
-_tables: dict[Path | None, Table] = {}
+_by_path: dict[Path | None, Results] = {}
 
 
-def table_at(path: Path | None) -> Table:
-    """The process's one table for a resolved path; None is the one in memory."""
-    return _tables.get(path) or _tables.setdefault(path, Table(path))
+def results_at(path: Path | None) -> Results:
+    """The process's one object for a resolved path. None gives the results in memory."""
+    return _by_path.get(path) or _by_path.setdefault(path, Results(path))

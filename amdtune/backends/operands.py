@@ -1,4 +1,4 @@
-"""The forms in which AMD's libraries take tensors, and why a call cannot be given one.
+"""How AMD's libraries take tensors, and why a call's operands do not suit them.
 
 These libraries often read no strides and check no sizes, or abort. Each test here comes before any call into them.
 """
