@@ -5,8 +5,10 @@ import torch
 
 import amdtune
 from amdtune import _private
+from amdtune.cli import main
 from amdtune.tuning import timing
 from tests.fakes import Fakes
+from tests.pretend import pretend_gpu  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):
@@ -67,3 +69,18 @@ def intercept(request):
 @pytest.fixture
 def device():
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def cli(capfd):
+    def run(*arguments, status=0):
+        capfd.readouterr()
+        try:
+            code = main(list(map(str, arguments)))
+        except SystemExit as error:
+            code = error.code
+        out, errors = capfd.readouterr()
+        assert code == status, errors
+        return out, errors
+
+    return run

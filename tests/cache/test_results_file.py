@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import amdtune
 from amdtune.cache import Results, file
 from amdtune.intercept import frame, routes
-from tests.fakes import only_row, run_python, start_python
+from tests.fakes import ROOT, only_row, run_python, start_python
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
 
@@ -271,7 +271,7 @@ def test_no_line_can_fail_the_models_call(tuned_text, tmp_path, data):
 
 
 def test_a_file_from_the_first_release_opens_whole(tmp_path):
-    path = Path(shutil.copy(Path(__file__).parent / "fixtures" / "format-1.jsonl", tmp_path))
+    path = Path(shutil.copy(ROOT / "tests" / "fixtures" / "format-1.jsonl", tmp_path))
     lines = list(file.ResultsFile(path).read())
     assert [file.encode(line) for line in lines] == path.read_bytes().splitlines(keepends=True)
     table = read(path)

@@ -15,9 +15,9 @@ from amdtune.backends.selftest.journal import Record
 from amdtune.cli import main
 from amdtune.tuning import timing
 from amdtune.tuning.timing import Timing
-from tests.amd import brittle
-from tests.amd.conftest import CPU, forget_backends
 from tests.fakes import only_row, run_python, trial_of
+from tests.pretend import CPU, forget_backends
+from tests.tuning import brittle
 
 PASSED = [Record("passed", "gelu", "sound", "float32"), Record("finished")]
 

@@ -1,6 +1,6 @@
 """The `ck` backend's Python side, against a stand-in for the compiled binding and a stand-in for hipcc.
 
-tests/rocm builds and drives the real binding.
+tests/backends/rocm builds and drives the real binding.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ from amdtune.kernels import libraries
 from amdtune.offline.contract import sample_of, verify
 from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops.cases import Case, spec
-from tests.amd.conftest import CPU
+from tests.pretend import CPU
 
 DTYPES = torch.float16, torch.bfloat16, torch.float32
 DECLINED = {"views", "grouped_view", "long_groups", "no_parameters"}  # unaligned, or without a weight and a bias

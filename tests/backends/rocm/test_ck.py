@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from amdtune.backends.ck import binding, toolchain
-from tests.amd import c_declarations as c
+from tests.backends import c_declarations as c
 
 MODELS = "sdxl", "hunyuan", "wan", "opt"
 

@@ -20,10 +20,10 @@ from amdtune.offline.contract import sample_of, verify
 from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops import OPS
 from amdtune.ops.cases import Case, cases, spec
-from tests.amd import aiter_stand_in
-from tests.amd.conftest import CPU
-from tests.amd.installed_aiter import FOLDERS
+from tests.backends.aiter import aiter_stand_in
+from tests.backends.aiter.installed_aiter import FOLDERS
 from tests.fakes import ROOT
+from tests.pretend import CPU
 
 ATTENTION = "scaled_dot_product_attention"
 CASES = [*cases_for("aiter", CPU), *cases("float8_e4m3fn", "float8_e5m2")]
@@ -114,7 +114,7 @@ def test_calls_into_compiled_code_fit_the_real_signatures(folder, compiled, monk
 
 def run_without_a_gpu(folder, arch, interpret):
     pytest.importorskip("triton")
-    command = [sys.executable, "-B", "-m", "tests.amd.aiter_without_a_gpu", str(folder), arch]
+    command = [sys.executable, "-B", "-m", "tests.backends.aiter.aiter_without_a_gpu", str(folder), arch]
     environment = {**os.environ, "TRITON_INTERPRET": str(int(interpret))}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stderr[-3000:]

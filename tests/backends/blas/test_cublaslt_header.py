@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from amdtune.backends.blas.lt_api import CudaApi
-from tests.amd import c_declarations
+from tests.backends import c_declarations
 
 PACKAGES = Path(os.environ.get("AMDTUNE_TEST_NVIDIA", Path(torch.__file__).parent.parent))
 

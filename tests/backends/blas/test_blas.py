@@ -19,9 +19,9 @@ from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops.cases import Case, cases, spec
 from amdtune.tuning import timing
 from amdtune.tuning.timing import Timing
-from tests.amd.blas_stand_ins import HipBlasLt, RocBlas
-from tests.amd.conftest import CPU
+from tests.backends.blas.blas_stand_ins import HipBlasLt, RocBlas
 from tests.fakes import only_row
+from tests.pretend import CPU
 
 T = "float16"
 CASES = [

@@ -6,7 +6,7 @@ import pytest
 
 from amdtune.backends.blas import roc
 from amdtune.backends.blas.lt_api import HipApi
-from tests.amd import c_declarations as c
+from tests.backends import c_declarations as c
 
 HIPBLASLT, ROCBLAS = "hipblaslt/hipblaslt-ext.hpp", "rocblas/rocblas.h"
 

@@ -41,7 +41,7 @@ def on_pretend_device(hipcc, tmp_path_factory):
 
     def run(backend, arch):
         environment = {**os.environ, "LD_PRELOAD": str(library), "PRETEND_ARCH": arch}
-        command = [sys.executable, "-m", "tests.rocm.on_pretend_device", backend]
+        command = [sys.executable, "-m", "tests.backends.rocm.on_pretend_device", backend]
         child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
         assert child.returncode == 0, child.stderr[-5000:]
         lines = [json.loads(line) for line in child.stdout.splitlines() if line.startswith("{")]

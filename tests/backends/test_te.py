@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from amdtune.backends import offers, registry, te
 from amdtune.offline.contract import sample_of, verify
 from amdtune.offline.selftest_cases import cases_for
-from tests.amd.aiter_stand_in import attend, dense
-from tests.amd.conftest import CPU
+from tests.backends.aiter.aiter_stand_in import attend, dense
+from tests.pretend import CPU
 
 
 class Extension:

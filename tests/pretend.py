@@ -1,3 +1,5 @@
+"""A CPU that passes for an AMD chip."""
+
 import contextlib
 
 import pytest

@@ -1,0 +1,114 @@
+"""`show`, `merge`, and mistakes in any command."""
+
+import json
+import os
+import sys
+from html.parser import HTMLParser
+
+import pytest
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import amdtune
+from amdtune.offline import schedule
+from amdtune.offline.inventory import Inventory
+from tests.cache.test_results_file import mutated
+from tests.cli.helpers import FUZZ, command, record, rows_of, w, x
+from tests.fakes import ROOT
+
+
+def test_merge_adds_counts_drops_superseded_lines_and_keeps_the_rest(cli, tmp_path, fakes):
+    a, b, out = (tmp_path / name for name in "abc")
+    record(a, 6, 7, times=2)
+    record(b, 6, times=3)
+    for backend in ("first", "second"):
+        fakes.add(backend=backend)
+        with amdtune.tuned(persist=b):
+            F.linear(x, w)
+    record(out, 9)
+    future = b'{"format":9,"new":true}\n'
+    a.write_bytes(a.read_bytes() + future)
+    for _ in range(2):
+        assert "format 9" in cli("merge", a, b, "-o", out)[1]
+        rows = {row["shapes"][1][0]: (row["calls"], row["backend"]) for row in rows_of(cli, out)}
+        assert rows == {6: (5, "first"), 7: (2, None), 9: (1, None)}
+        assert len(out.read_bytes().splitlines()) == 5
+    assert out.read_bytes().endswith(future)
+
+
+def test_names_from_the_file_stay_text(cli, results, tmp_path, fakes):
+    fakes.add(backend="<script>alert(1)</script>", name="\x1b[31m</td>\n")
+    fakes.add(name="refuses", supports=lambda *_: '<img src="x">')
+    with amdtune.tuned():
+        F.linear(x, w), F.gelu(x)
+    table, one_call = cli("show", results)[0], cli("show", results, "--call", 1)[0]
+    assert table.index("linear") < table.index("gelu")
+    assert "\x1b" not in table + one_call
+    assert "\\x1b[31m" in table
+    assert '<img src="x">' in one_call
+    cli("show", results, "--html", tmp_path / "page.html")
+    tags, text, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), text.append
+    parser.feed((tmp_path / "page.html").read_text())
+    assert not tags & {"script", "img", "link"}
+    assert "<script>alert(1)</script>" in text
+
+
+@pytest.mark.parametrize(("flags", "printed"), [((), "caf\\xe9"), (("--json",), "caf\\u00e9")])
+def test_a_name_that_the_locale_lacks_is_escaped(results, fakes, flags, printed):
+    fakes.add(name="caf\xe9")
+    with amdtune.tuned():
+        F.linear(x, w)
+    out, errors = command("show", results, *flags, env={**os.environ, "PYTHONIOENCODING": "ascii"}).communicate()
+    assert printed in out, errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("show missing", "cannot read missing: No such file"),
+        ("show .", "Is a directory"),
+        ("show notes", "not a results file"),
+        ("show ours --call 9", "has 1 rows"),
+        ("show ours --html ours", "would overwrite"),
+        ("tune missing", "No such file"),
+        ("tune notes", "neither a results file nor"),
+        ("tune ours --persist notes", "not a results file"),
+        ("tune ours --persist .", "is the folder"),
+        ("tune ours --device gpu", "no device 'gpu'"),
+        ("tune ours --backends tritn", "Did you mean 'triton'"),
+        ("tune ours --tolerance -1", "positive"),
+        ("tune ours --fast", "unrecognized arguments"),
+        ("merge ours -o notes", "not a results file"),
+        ("merge ours missing -o new", "No such file"),
+        ("run --on-miss skip a.py", "invalid choice"),
+        ("run", "name a script"),
+        ("run missing.py", "no file missing.py"),
+        ("run -m no.such.module", "no module"),
+    ],
+)
+def test_a_mistake_gets_one_clear_line(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "notes").write_text("my notes\n")
+    record(tmp_path / "ours", 6)
+    (line,) = cli(*arguments.split(), status=2)[1].splitlines()
+    assert message in line
+    assert (tmp_path / "notes").read_text() == "my notes\n"
+    assert not (tmp_path / "new").exists()
+
+
+@FUZZ
+@given(data=st.data())
+def test_fuzzed_results_files_get_a_message_and_no_crash(cli, tmp_path, data):
+    lines = (ROOT / "tests" / "fixtures" / "format-1.jsonl").read_text().splitlines()
+    line = json.loads(data.draw(st.sampled_from(lines)))
+    part = "call" if "call" in line and data.draw(st.booleans()) else data.draw(st.sampled_from(list(line)))
+    line[part] = mutated(line[part], data)
+    path = tmp_path / "fuzzed.jsonl"
+    path.write_text(json.dumps(line))
+    out, errors = cli("show", path, "--html", tmp_path / "page.html", "--json")
+    assert json.loads(out)["rows"] or "fuzzed.jsonl:1: " in errors or not (line.get("trials") or line.get("count"))
+    schedule.tasks_for(Inventory().read(path, lambda _: None).calls(), ["cpu"])

@@ -1,0 +1,112 @@
+"""Record, tune offline and deploy."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import amdtune
+from amdtune.offline import schedule
+from tests.cli.helpers import PLUGIN, command, inventory_of, record, rows_of, w, x
+
+
+def test_record_tune_deploy(cli, results, tmp_path, fakes):
+    padded, image = torch.randn(4, 32)[:, 1:9], torch.randn(1, 4, 5, 5).to(memory_format=torch.channels_last)
+
+    def program():
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            F.scaled_dot_product_attention(image, image, image, torch.ones(5, 5, dtype=torch.bool))
+        return F.linear(padded, w), F.linear(padded, w), F.group_norm(image, 2, eps=1e-3)
+
+    with torch.no_grad(), amdtune.tuned(on_miss="record"):
+        program()
+    assert sorted((row["calls"], row["backend"]) for row in rows_of(cli, results)) == [(1, None), (1, None), (2, None)]
+    recorded, out = results.read_bytes(), tmp_path / "tuned.jsonl"
+    assert "3 tuned" in cli("tune", results, "--persist", out, *PLUGIN, "--backends", "quick")[0]
+    assert results.read_bytes() == recorded
+    assert {entry.call for entry in inventory_of(out).entries.values()} == set(inventory_of(results).counts)
+    assert rows_of(cli, out)[0].items() >= {"op": "linear", "calls": 2, "backend": "quick"}.items()
+
+    fake, shipped = fakes.add(backend="quick", name="kernel"), out.read_bytes()
+    for grad_mode in (torch.no_grad, torch.inference_mode):
+        with grad_mode(), amdtune.tuned(persist=out, on_miss="error"):
+            program()
+    assert (fake.calls, fakes.timings, out.read_bytes()) == (4, 0, shipped)
+
+    fake.handle.remove()
+    fakes.add(backend="quick", name="kernel", version="2")
+    with pytest.warns(UserWarning, match="quick version '', not '2'"), amdtune.tuned(persist=out, on_miss="stock"):
+        program()
+
+
+def test_crashes_and_hangs_are_written_down_and_the_work_goes_on(cli, results):
+    record(results, 6)
+    errors = cli("tune", results, *PLUGIN, "--backends", "quick,crashes,hangs", "--timeout", 0.5)[1]
+    (row,) = rows_of(cli, results)
+    reasons = {trial["backend"]: trial["reason"] for trial in row["trials"]}
+    assert row["backend"] == "quick"
+    assert "Aborted" in reasons["crashes"]
+    assert "hung" in reasons["hangs"]
+    assert "crashes/kernel is set aside" in errors
+
+
+def test_other_hardware_is_tuned_again_and_what_cannot_be_is_skipped(cli, results, fakes):
+    with amdtune.tuned():
+        F.linear(x, w)
+    theirs = results.read_text().replace(torch.__version__, "2.0.0")
+    huge = theirs.replace('"shape":[6,8]', f'"shape":[{2**36},8]').replace("[6,8]", "[huge]")
+    rejected = theirs.replace('"shape":[6,8]', '"shape":[7,5]').replace("[6,8]", "[7,5]")
+    results.write_text(theirs + "{oops\n" + huge + rejected)
+    out, errors = cli("tune", results, "--device", "cpu")
+    assert "1 tuned, 0 already known, 2 skipped" in out
+    assert f"{results}:2: " in errors
+    assert "too large" in errors
+    assert "cannot be multiplied" in errors
+    with pytest.warns(UserWarning, match="skipped 1"), amdtune.tuned(on_miss="error"):
+        F.linear(x, w)
+
+
+def test_the_costliest_calls_come_first(results):
+    record(results, 2, times=1000)
+    record(results, 3, 400)
+    tasks = schedule.tasks_for(inventory_of(results).calls(), ["cpu"])
+    assert [task.calls[0].args[1].shape[0] for task in tasks] == [2, 400, 3]
+
+
+def test_tuning_resumes_after_ctrl_c_and_after_its_budget(cli, results):
+    record(results, *range(1, 7))
+    assert "6 left" in cli("tune", results, "--budget", 0)[0]
+    process = command("tune", results, *PLUGIN, "--backends", "slow", start_new_session=True)
+    while process.poll() is None and not inventory_of(results).entries:
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.05)
+    os.killpg(process.pid, signal.SIGINT)
+    out, errors = process.communicate()
+    assert (process.returncode, errors) == (130, "")
+    assert "run the command again" in out
+    done = len(inventory_of(results).entries)
+    assert f"{6 - done} tuned, {done} already known" in cli("tune", results, *PLUGIN, "--backends", "slow")[0]
+    assert all(row["backend"] == "slow" for row in rows_of(cli, results))
+
+
+def test_tuning_under_torchrun(results):
+    record(results, *range(1, 12))
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        "--master-port=29617",
+        "-m",
+        "amdtune",
+    ]
+    process = command(
+        "tune", results, "--device", "cpu", launcher=launcher, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    )
+    out, errors = process.communicate(timeout=200)
+    assert (process.returncode, out.count("11 tuned")) == (0, 1), errors
+    assert len(inventory_of(results).entries) == 11
+    assert len(results.read_text().splitlines()) == 22

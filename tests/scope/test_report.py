@@ -1,0 +1,66 @@
+"""What reports say."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import amdtune
+from amdtune.cache import Trial
+from amdtune.intercept.frame import Decision
+from amdtune.ops import OPS, Call, describe
+from amdtune.scope.costs import Stays
+from amdtune.scope.report import Tally
+from tests.fakes import only_row
+
+x, w = torch.randn(4, 8), torch.randn(6, 8)
+
+
+def test_reports_cover_entries_nested_scopes_and_the_process(fakes):
+    fakes.add()
+    scope, odd = amdtune.tuned(), torch.randn(3, 1, 7)
+    for _ in range(2):
+        with scope, amdtune.tuned(ops=["linear", "gelu"]) as inner:
+            F.linear(x, w)
+            F.gelu(odd)
+            F.silu(odd)
+    snapshot = scope.report()
+    with scope:
+        F.linear(x, w)
+    assert [(row.op, row.calls, row.backend) for row in snapshot.rows] == [("linear", 2, "fake"), ("gelu", 2, "stock")]
+    assert [row.calls for row in inner.report().rows] == [1, 1]
+    assert snapshot.time_saved == pytest.approx(1e-3)
+    assert re.search(r"linear +4x8 6x8 +float32 +2 +fake/fake0 +500.0 +2.00 +1.00", str(snapshot))
+    assert sum(row.calls for row in amdtune.report().rows) + amdtune.report().unlisted_calls >= 5
+
+
+def test_the_report_names_a_net_loss_and_its_remedy():
+    with amdtune.tuned() as scope:
+        for _ in range(50):
+            F.silu(x + 1)
+    report = scope.report()
+    assert report.net_time_saved == -report.time_intercepting < 0
+    assert re.search("net loss.*@amdtune.tuned", str(report))
+
+
+@pytest.mark.parametrize(
+    ("kernel_ms", "stock_ms", "says"),
+    [(2, 3, "is host-bound"), (5, 6, "may be a net loss"), (5, 50, "hidden behind"), (9, 10, "hidden behind")],
+)
+def test_the_report_tells_how_sure_it_is_of_the_slower_side(monkeypatch, kernel_ms, stock_ms, says):
+    """A stay of 10 ms, of which 1 went to intercepting."""
+    monkeypatch.setattr(Stays, "time_intercepting", lambda *_: 1e-3)
+    call, seconds = Call("linear", "cuda", describe(OPS["linear"], (x, w, None)).args), kernel_ms / 1e3
+    tally = Tally()
+    tally.add({Decision(call, Trial("fake", "a", time=seconds, device_time=seconds, stock_time=stock_ms / 1e3)): 1})
+    tally.stays = Stays(function_calls=1, seconds=10e-3)
+    assert re.findall("is host-bound|may be a net loss|hidden behind", str(tally.report([]))) == [says]
+
+
+def test_the_report_says_why_a_call_is_untuned():
+    with amdtune.tuned() as scope:
+        F.linear(x, w.clone().requires_grad_())
+    assert only_row(scope).backend is None
+    assert "needs a gradient" in str(scope.report())
+    assert "saw no call" in str(amdtune.tuned().report())
