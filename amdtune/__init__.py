@@ -3,7 +3,7 @@
 from amdtune import functional
 from amdtune.backends import register
 from amdtune.cache import Trial
-from amdtune.intercept.frame import UntunedError
+from amdtune.intercept.resolve import UntunedError
 from amdtune.ops import Tolerance
 from amdtune.scope.report import Report, Row, WholeCall
 from amdtune.scope.scope import Scope, disable, enable, report, tuned

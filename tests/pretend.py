@@ -7,16 +7,18 @@ import torch
 
 from amdtune import _private
 from amdtune.backends import own_kernels, registry
-from amdtune.backends.selftest import gate
+from amdtune.cache import STOCK, Trial, line_at, machine_of
 from amdtune.intercept import routes
 from amdtune.kernels.chip import amd_chip
+from amdtune.ops import Call
+from amdtune.tuning.selftest import findings, gate
 
 CPU = torch.device("cpu")
 
 
 def forget_backends():
     routes.forget_all()
-    registry.gate_of.cache_clear()
+    gate.gate_of.cache_clear()
     registry._why_built_in_unusable.cache_clear()
 
 
@@ -39,3 +41,10 @@ def pretend_gpu(monkeypatch, tmp_path):
     forget_backends()
     yield pretend
     forget_backends()
+
+
+def pass_self_test(path, backend, cases, candidate):
+    """Write what a self-test would, in which this one candidate was right on every case."""
+    for case in cases:
+        call, trials = Call(case.op, "cpu", case.specs), (Trial(STOCK, STOCK), Trial(backend, candidate))
+        findings.save(path, line_at((machine_of(CPU), str(case)), call, *trials))

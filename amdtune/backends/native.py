@@ -37,8 +37,8 @@ def why_not_rocm(device: torch.device) -> str | None:
     return None if torch.version.hip else "it needs an AMD GPU and ROCm's build of torch"
 
 
-def family_of(candidate: Candidate) -> str:
-    return candidate.name.partition(":")[0]
+def family_of(name: str) -> str:
+    return name.partition(":")[0]
 
 
 def declining(backend: str, family: str, version: str, reason: str) -> Candidate:

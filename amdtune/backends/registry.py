@@ -13,16 +13,13 @@ from typing import Protocol, cast
 import torch
 
 from amdtune.backends.candidate import Candidate, Kernel, Supports, explain
-from amdtune.backends.native import NativeBackend, declining, family_of
-from amdtune.backends.selftest.gate import Gate
-from amdtune.backends.selftest.journal import Verdict
+from amdtune.backends.native import NativeBackend
 from amdtune.ops import OPS, Args
 
 ENTRY_POINT_GROUP = "amdtune.backends"
 STOCK = "stock"
 NATIVE = ("hipblaslt", "rocblas", "aiter", "ck", "te")  # each races only after its self-test
 BUILT_IN = ("torch", "triton", "hip", *NATIVE)  # modules of this package
-UNTESTED = "its self-test has not finished on this machine. Its candidates join when it has"
 
 
 class Backend(Protocol):
@@ -37,6 +34,7 @@ _lock = threading.RLock()
 _registered: dict[str, dict[tuple[str, str], Candidate]] = {}  # by op; the inner dicts are replaced, never changed
 _plugins: dict[str, str] = {}  # why each failed to load; empty if it did not
 _plugins_loaded = False
+changes = 0  # to the set of candidates
 on_change: list[Callable[[], None]] = []
 
 
@@ -79,10 +77,12 @@ def register(
 
 def _replace(op: str, candidates: dict[tuple[str, str], Candidate]) -> None:
     _registered[op] = candidates
-    _announce_change()
+    announce_change()
 
 
-def _announce_change() -> None:
+def announce_change() -> None:
+    global changes
+    changes += 1
     for notify in on_change:
         notify()
 
@@ -126,7 +126,7 @@ def _why_built_in_unusable(backend: str, device: torch.device) -> str | None:
     try:
         reason = module_of(backend).why_unusable(device)
         if backend in NATIVE and not reason:
-            gate_of(backend, device)  # reads the library's version, which can fail too
+            native(backend).version()  # reading it can fail too
     except (Exception, SystemExit) as error:
         return f"it failed to load: {explain(error)}"
     return reason
@@ -136,7 +136,8 @@ def why_unusable(backend: str, device: torch.device) -> str | None:
     return _why_built_in_unusable(backend, device) if backend in BUILT_IN else _plugins.get(backend) or None
 
 
-def _why_left_out(backend: str, device: torch.device, named: bool) -> str | None:
+def why_left_out(backend: str, device: torch.device, named: bool) -> str | None:
+    """`named` says that an allowlist holds the backend."""
     reason = why_unusable(backend, device)
     # Its libraries load with global symbols, which have crashed other packages in the process.
     if backend == "te" and not (reason or named or "transformer_engine" in sys.modules):
@@ -144,53 +145,23 @@ def _why_left_out(backend: str, device: torch.device, named: bool) -> str | None
     return reason
 
 
-@functools.cache
-def gate_of(backend: str, device: torch.device) -> Gate:
-    return Gate(backend, native(backend), device, _announce_change)
+def registered(backend: str, op: str) -> list[Candidate]:
+    load_plugins()
+    return [candidate for candidate in _registered.get(op, {}).values() if candidate.backend == backend]
 
 
-def untested(backend: str, device: torch.device, named: bool = False) -> Gate | None:
-    """The self-test that a backend still owes before it may race on this device."""
-    if backend not in NATIVE or _why_left_out(backend, device, named):
-        return None
-    gate = gate_of(backend, device)
-    return None if gate.verdict() else gate
+def candidates(backend: str, op: str, args: Args) -> list[Candidate]:
+    """Raises whatever a built-in backend does."""
+    serves = backend in BUILT_IN and (backend not in NATIVE or op in native(backend).SERVES)
+    return [*registered(backend, op), *(module_of(backend).candidates(op, args) if serves else ())]
 
 
 def offers(backend: str, op: str, args: Args, named: bool = False) -> tuple[list[Candidate], str | None]:
-    """A backend's candidates for this call, and why it is unusable here, if it is.
-
-    `named` says that an allowlist holds the backend. One that is `untested` may offer candidates, so that a stored
-    winner, which has run on this kind of machine, needs no self-test. A race must leave them out.
-    """
+    """A backend's candidates for this call, and why it is unusable here, if it is."""
     load_plugins()
-    found = [candidate for candidate in _registered.get(op, {}).values() if candidate.backend == backend]
-    reason = _why_left_out(backend, args[0].device, named)
-    if backend not in BUILT_IN or reason or (backend in NATIVE and op not in native(backend).SERVES):
-        return found, reason
-    verdict = None
-    if backend in NATIVE:
-        gate = gate_of(backend, args[0].device)
-        if (verdict := gate.verdict()) is None and native(backend).BUILDS:
-            gate.start()
-            return found, UNTESTED
-        if verdict and verdict.failure:
-            return found, verdict.failure
+    if reason := why_left_out(backend, args[0].device, named):
+        return registered(backend, op), reason
     try:
-        listed = list(module_of(backend).candidates(op, args))
+        return candidates(backend, op, args), None
     except (Exception, SystemExit) as error:
-        return found, f"it failed to list its candidates: {explain(error)}"
-    return [*found, *(_admitted(listed, verdict, op, args) if verdict else listed)], None
-
-
-def _admitted(candidates: Iterable[Candidate], verdict: Verdict, op: str, args: Args) -> list[Candidate]:
-    """With one refusal in place of each family that its self-test has barred."""
-    admitted, dtype = {}, str(args[0].dtype).removeprefix("torch.")
-    for candidate in candidates:
-        family = family_of(candidate)
-        if reason := verdict.why_barred(op, family, dtype):
-            reason = candidate.refusal(args) or reason
-            admitted[family] = declining(candidate.backend, family, candidate.version, reason)
-        else:
-            admitted[candidate.name] = candidate
-    return list(admitted.values())
+        return registered(backend, op), f"it failed to list its candidates: {explain(error)}"

@@ -1,6 +1,18 @@
 """Results, in memory and on disk."""
 
-from amdtune.cache.records import FORMAT, STOCK, Check, Line, Machine, Trial, Verdict, machine_of
+from amdtune.cache.records import (
+    FORMAT,
+    STOCK,
+    Check,
+    Line,
+    Machine,
+    Place,
+    Trial,
+    Verdict,
+    line_at,
+    machine_of,
+    place_of,
+)
 from amdtune.cache.results import Entry, Results, default_path, results_at
 
 __all__ = [
@@ -10,10 +22,13 @@ __all__ = [
     "Entry",
     "Line",
     "Machine",
+    "Place",
     "Results",
     "Trial",
     "Verdict",
     "default_path",
+    "line_at",
     "machine_of",
+    "place_of",
     "results_at",
 ]

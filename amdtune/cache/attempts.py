@@ -3,14 +3,18 @@
 import contextlib
 import glob
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from filelock import FileLock
 
 from amdtune.cache import file
 from amdtune.cache.records import Line
 from amdtune.cache.results import Results
+
+# Gets the line to store should the process die in the candidate that is about to run, and None once it has survived.
+Announce: TypeAlias = Callable[[Line | None], None]
 
 _SUFFIX = ".attempt"
 
@@ -30,23 +34,15 @@ class Attempts:
         with contextlib.suppress(OSError):
             self._cleanup.close()
 
-    @contextlib.contextmanager
-    def noting(self, epitaph: Line) -> Iterator[None]:
-        """If the process ends inside, the next one to tune adds `epitaph` to the results."""
-        self._write(file.encode(epitaph))
-        try:
-            yield
-        finally:
-            self._write(b"")
-
-    def _write(self, note: bytes) -> None:
+    def announce(self, epitaph: Line | None) -> None:
+        """If the process ends before the next announcement, the next one to tune adds `epitaph` to the results."""
         if self._path is None:
             return
         try:
             if not self._locked:
                 self._cleanup.enter_context(_owning(self._path))
                 self._locked = True
-            self._path.write_bytes(note)
+            self._path.write_bytes(file.encode(epitaph) if epitaph else b"")
         except OSError:  # the results cannot be saved here either, which has its own warning
             self._path = None
 

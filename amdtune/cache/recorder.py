@@ -11,6 +11,7 @@ from amdtune.cache.records import Line
 from amdtune.cache.results import Results
 
 MAX_RECORDED_CALLS = 50_000
+_CALLS_BETWEEN_SAVES = 1024  # a server may never leave its scope, and be killed in the end
 
 
 class Recorder:
@@ -23,24 +24,26 @@ class Recorder:
         self._results = results
         self._seen: Counter[Line] = Counter()
         self._written: dict[Line, int] = {}
+        self._changed: dict[Line, None] = {}
         atexit.register(self.flush)
 
-    def note(self, line: Line) -> None:
-        """`line` describes a call that is coming for the first time, or again."""
+    def count(self, line: Line) -> None:
+        """The call that `line` describes has come once more."""
         with self._results.lock:
-            if line in self._written:
-                return
-            if len(self._written) < MAX_RECORDED_CALLS:
-                self._write({line: 1})
-            else:
+            if line not in self._written and len(self._written) >= MAX_RECORDED_CALLS:
                 self._results.warn_once("record", f"recorded {MAX_RECORDED_CALLS} distinct calls, and records no more.")
+                return
+            self._seen[line] += 1
+            self._changed[line] = None
+            if line not in self._written:
+                self._write({line: 1})
+            elif not self._seen[line] % _CALLS_BETWEEN_SAVES:
+                self.save()
 
-    def count(self, counts: Mapping[Line, int]) -> None:
-        """Add the calls of one stay in a scope, first sights included."""
+    def save(self) -> None:
         with self._results.lock:
-            counts = {line: count for line, count in counts.items() if line in self._written}
-            self._seen.update(counts)
-            self._write({line: self._seen[line] for line in counts if self._seen[line] * 8 >= self._written[line] * 9})
+            changed, self._changed = self._changed, {}
+            self._write({line: self._seen[line] for line in changed if self._seen[line] * 8 >= self._written[line] * 9})
 
     def flush(self) -> None:
         with self._results.lock:

@@ -4,12 +4,12 @@ import functools
 import platform
 import re
 from pathlib import Path
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 import torch
 
-from amdtune.ops import Call, TensorSpec
+from amdtune.ops import Call, TensorSpec, key_of
 
 FORMAT = 1
 STOCK = "stock"
@@ -119,3 +119,14 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
             raise ValueError("the line has no `call`")
         if self.result and self.result.dtype not in _RESULT_DTYPES:
             raise ValueError(f"no op has a result of dtype {self.result.dtype!r}")
+
+
+Place: TypeAlias = tuple[Machine, str]  # where the results keep something: a machine and a key
+
+
+def place_of(call: Call, device: torch.device) -> Place:
+    return machine_of(device), key_of(call)
+
+
+def line_at(place: Place, call: Call | None, *trials: Trial, **fields: Any) -> Line:
+    return Line(FORMAT, place[1], place[0], call, trials=trials, **fields)

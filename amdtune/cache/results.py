@@ -8,14 +8,12 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from amdtune.cache.file import BadLine, ResultsFile, decode
-from amdtune.cache.records import STOCK, Identity, Line, Machine, Trial, Verdict
+from amdtune.cache.records import STOCK, Identity, Line, Machine, Place, Trial, Verdict
 from amdtune.folders import cache_folder
 from amdtune.ops import Call, TensorSpec
-
-Place: TypeAlias = tuple[Machine, str]
 
 
 def default_path() -> Path:
@@ -134,6 +132,9 @@ class Results:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(f"amdtune: {message}", stacklevel=2)
+
+    def warn_of_unused(self, why: str) -> None:
+        self.warn_once("unused", f"results in {self.path} go unused: {why}. `amdtune tune` measures them again.")
 
     def _save(self, file: ResultsFile) -> None:
         try:

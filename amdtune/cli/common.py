@@ -14,7 +14,8 @@ from amdtune.cache.file import BadLine
 from amdtune.cli.errors import UsageError
 from amdtune.offline.inventory import Inventory, NotOurs
 from amdtune.ops import Tolerance
-from amdtune.scope.policy import Policy, Settings
+from amdtune.policy import Policy
+from amdtune.scope.policy import Settings, parse_policy
 from amdtune.scope.report import printable
 
 
@@ -44,7 +45,7 @@ def policy_of(arguments: argparse.Namespace) -> Policy:
     try:
         if arguments.atol is not None:
             settings["tolerance"] = Tolerance(arguments.tolerance or 0.0, arguments.atol)
-        return Policy.parse(settings)
+        return parse_policy(settings)
     except ValueError as error:
         raise UsageError(str(error)) from None
 

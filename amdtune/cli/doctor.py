@@ -18,6 +18,7 @@ from amdtune.cache import machine_of
 from amdtune.cli.doctor_advice import advice_for
 from amdtune.cli.errors import UsageError
 from amdtune.scope.report import printable
+from amdtune.tuning.selftest.gate import gate_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,16 +71,16 @@ def _backends(device: torch.device) -> Iterator[tuple[str, str, str]]:
 
 
 def _native_state(backend: str, device: torch.device) -> tuple[str, str]:
-    verdict, retest = registry.gate_of(backend, device).verdict(), f"`amdtune selftest --backend {backend}`"
+    findings, retest = gate_of(backend, device).findings(), f"`amdtune selftest --backend {backend}`"
     about = f"version {registry.native(backend).version()}"
     if backend == "te":
         about += ", only when named in `backends` or already imported"
     if backend == "ck" and isinstance(reason := toolchain.find(), str):
         about += f". Convolution and group norm are missing: {reason}"
-    if verdict is None:
+    if findings is None:
         return "untested", f"{about}. Its self-test runs when it is first needed, or now with {retest}"
-    if verdict.failure:
-        return "unusable", f"{verdict.failure}. Once that is put right, run {retest}"
-    if verdict.losses:
-        return "in part", f"{about}. Its self-test ruled out {verdict.lost}. See {retest}"
+    if findings.failure:
+        return "unusable", f"{findings.failure}. Once that is put right, run {retest}"
+    if findings.losses:
+        return "in part", f"{about}. Its self-test ruled out {findings.lost}. See {retest}"
     return "usable", f"{about}. Its self-test passed"

@@ -12,7 +12,7 @@ from typing import get_args
 
 from amdtune.cli import common
 from amdtune.cli.errors import UsageError
-from amdtune.intercept.frame import Kind, OnMiss
+from amdtune.policy import Kind, OnMiss
 from amdtune.scope.scope import Scope
 
 

@@ -24,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     policy = common.policy_of(arguments)
-    listed = summarise(common.read_inventory(arguments.file), policy.rules().limits)
-    listed = [each for each in listed if policy.ops is None or each.row.op in policy.ops]
+    listed = summarise(common.read_inventory(arguments.file), policy)
     if arguments.call is not None:
         if not 1 <= arguments.call <= len(listed):
             raise UsageError(f"--call is {arguments.call}, and {arguments.file} has {len(listed)} rows")

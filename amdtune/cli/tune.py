@@ -10,6 +10,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,18 +22,20 @@ from amdtune.cache import Line, default_path, results_at
 from amdtune.cache.file import ResultsFile
 from amdtune.cli import common
 from amdtune.cli.errors import UsageError
-from amdtune.offline import distributed, schedule, tunableop
+from amdtune.offline import distributed, tunableop
 from amdtune.offline.inventory import Inventory, NotOurs
-from amdtune.offline.pool import Event, Pool, Task
-from amdtune.offline.worker import Setup
+from amdtune.offline.recorded import tune_recorded
 from amdtune.ops import key_of
-from amdtune.scope.policy import Policy
+from amdtune.policy import Policy
 from amdtune.scope.report import printable
+from amdtune.tuning.pool import Pool
+from amdtune.tuning.queue import Batch, Queue
+from amdtune.tuning.worker import Progress
 
 
 class Work(NamedTuple):
     out: Path
-    tasks: list[Task]
+    batches: list[Batch]
     known: list[Line]
 
 
@@ -55,12 +58,15 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--timeout is {arguments.timeout}: give seconds, more than 0")
 
     def new_pool(out: Path) -> Pool:
-        return Pool(Setup(out, policy.rules().limits, arguments.modules), devices, arguments.budget, arguments.timeout)
+        job, results = partial(tune_recorded, policy._replace(persist=out)), results_at(out)
+        return Pool(
+            job, lambda line: results.add([line]), devices, arguments.timeout, arguments.budget, arguments.modules
+        )
 
     if distributed.world_size() == 1:
         work = _plan(arguments.file, policy, devices)
         with contextlib.closing(new_pool(work.out)) as pool:
-            return _follow(pool.run(work.tasks), work)
+            return _follow(pool.run(work.batches), work)
     with distributed.joined():
         try:
             planned = _plan(arguments.file, policy, devices) if distributed.rank() == 0 else None
@@ -69,12 +75,12 @@ def run(arguments: argparse.Namespace) -> int:
             raise
         if (work := distributed.from_rank_zero(planned)) is None:
             return 2
-        events = distributed.run(work.tasks, work.known, work.out, new_pool)
+        events = distributed.run(work.batches, work.known, work.out, new_pool)
         return _follow(events, work) if distributed.rank() == 0 else len(list(events))
 
 
 def _devices(names: list[str] | None) -> list[torch.device]:
-    local = schedule.local_devices()
+    local = [*(torch.device("cuda", index) for index in range(torch.cuda.device_count())), torch.device("cpu")]
     for name in names or ():
         if not any(name in (str(device), device.type) for device in local):
             raise UsageError(f"there is no device {name!r} here. Choose from: {', '.join(map(str, local))}")
@@ -100,13 +106,16 @@ def _plan(source: Path, policy: Policy, devices: list[torch.device]) -> Work:
         out.open("ab").close()
     if uncounted := inventory.counts - target.counts:  # so that OUT can be shown, and tuned again, by itself
         results_at(out).add(replace(inventory.records[call], count=count) for call, count in uncounted.items())
-    allowed = {call: count for call, count in calls.items() if policy.ops is None or call.op in policy.ops}
-    return Work(out, schedule.tasks_for(allowed, dict.fromkeys(each.type for each in devices)), list(target.lines()))
+    queue, types = Queue(), [device.type for device in devices]
+    for call, count in calls.items():
+        if policy.covers(call.op):  # on its own kind of device if there is one
+            queue.add(call, torch.device(call.device if call.device in types else types[0]), count)
+    return Work(out, queue.batches(), list(target.lines()))
 
 
-def _follow(events: Iterable[Event], work: Work) -> int:
+def _follow(events: Iterable[Progress], work: Work) -> int:
     states: Counter[str] = Counter()
-    total, status = sum(len(task.calls) for task in work.tasks), 0
+    total, status = sum(len(batch.calls) for batch in work.batches), 0
     with tqdm(total=total, unit="call", disable=None) as bar:
         try:
             for call, state, message in events:

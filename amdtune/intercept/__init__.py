@@ -1,1 +1,1 @@
-"""The two modes, and the lookup that they share."""
+"""Running a choice: the two modes, and the table of exact calls that they share."""

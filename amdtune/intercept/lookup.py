@@ -7,7 +7,7 @@ the processor's caches. So a hit is one function, written out for its pattern of
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -15,18 +15,15 @@ from amdtune import _private
 from amdtune.ops import Spelling
 from amdtune.ops.spec import ALIGNMENT
 
-if TYPE_CHECKING:
-    from amdtune.intercept.routes import Route
-
-Server: TypeAlias = Callable[..., Any]  # of frame, spelling, func, args and kwargs. It runs the call
+Server: TypeAlias = Callable[..., Any]  # of stay, spelling, func, args and kwargs. It runs the call
 
 # Types and two sizes narrow the routes down, and guards in C++ find the exact one. Types are exact: a subclass's
 # memory may mean anything, and it never gets a pattern. Only names of our own are filled in.
 _SERVER = """
-def serve(frame, spelling, func, args, kwargs):
+def serve(stay, spelling, func, args, kwargs):
     flat_args, flat_kwargs = {flat}
     if len(flat_args) != {positional} or len(flat_kwargs) != {named}:
-        return otherwise(frame, spelling, func, args, kwargs)
+        return otherwise(stay, spelling, func, args, kwargs)
     [{args}] = flat_args
     {take_kwargs}
     try:
@@ -39,12 +36,12 @@ def serve(frame, spelling, func, args, kwargs):
             if (({any_misaligned}) and misalignment(tensors)) == route.misalignment:
                 break
     else:
-        return otherwise(frame, spelling, func, args, kwargs)
+        return otherwise(stay, spelling, func, args, kwargs)
 
     run = route.run
-    if (run is not None and forward_ad_level() >= 0) or (route.is_stale_in is not None and route.is_stale_in(frame)):
-        return resolve(frame, spelling, func, args, kwargs, route)
-    frame.counts[route.decision] += 1
+    if (run is not None and forward_ad_level() >= 0) or (route.expires is not None and route.expires(stay.budget)):
+        return resolve(stay, spelling, func, args, kwargs, route)
+    stay.counts[route] += 1
     if run is None:
         return func(*args, **kwargs) if kwargs else func(*args)
     try:
@@ -105,8 +102,8 @@ class Pattern:
         otherwise: Server,
         resolve: Server,
     ) -> None:
-        """A call that has no route here goes to `otherwise`, and one whose route is stale to `resolve`."""
-        self.routes: dict[int, tuple[Route, ...]] = {}  # by `blend_of` their tensors
+        """A call that has no route here goes to `otherwise`, and one whose route has expired to `resolve`."""
+        self.routes: dict[int, tuple[Any, ...]] = {}  # by `blend_of` their tensors
         values = (*args, *kwargs.values())
         names: dict[str, Any] = {"routes": self.routes, "otherwise": otherwise, "resolve": resolve, **_HELPERS}
         names |= {f"type_of_value{place}": type(value) for place, value in enumerate(values)}

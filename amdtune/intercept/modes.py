@@ -1,6 +1,7 @@
 """The two modes: recognise a call, hand it to the lookup, and pass everything else on."""
 
 import dataclasses
+import functools
 import sys
 import threading
 from types import FrameType
@@ -13,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from amdtune import _private
 from amdtune._private import aten
-from amdtune.intercept.frame import CURRENT, Frame, first_open
 from amdtune.intercept.resolve import resolve
+from amdtune.intercept.stay import CURRENT, Stay, first_open
 from amdtune.ops import SPELLINGS, Spelling
+from amdtune.ops.base import SPELLINGS_BY_ID
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
 
 _NO_KWARGS: dict[str, Any] = {}
-_current_frame = CURRENT.get
+_current_stay = CURRENT.get
 _spelling_of = SPELLINGS.get
 
 # A Python function that hands itself to a mode runs with that mode off, which would hide the ops inside it.
@@ -27,8 +29,8 @@ _MULTI_HEAD_ATTENTION = F.multi_head_attention_forward
 _multi_head_attention = _private.ignoring_overrides(_MULTI_HEAD_ATTENTION)
 
 
-def route_call(frame: Frame, spelling: Spelling, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return frame.routes.servers.get(spelling, resolve)(frame, spelling, func, args, kwargs)
+def route_call(stay: Stay, spelling: Spelling, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return stay.routes.servers.get(spelling, resolve)(stay, spelling, func, args, kwargs)
 
 
 class FunctionMode(TorchFunctionMode):
@@ -40,12 +42,12 @@ class FunctionMode(TorchFunctionMode):
             self.calls += 1
             spelling = _spelling_of(func)
             if spelling is not None:
-                frame = _current_frame()
-                if frame is not None and frame.closed:
-                    frame = first_open(frame)
-                if frame is not None and frame.kind == "function":  # `route_call`, without its Python frame
-                    serve = frame.routes.servers.get(spelling, resolve)
-                    return serve(frame, spelling, func, args, kwargs or _NO_KWARGS)
+                stay = _current_stay()
+                if stay is not None and stay.closed:
+                    stay = first_open(stay)
+                if stay is not None and stay.kind == "function":  # `route_call`, without its Python frame
+                    serve = stay.routes.servers.get(spelling, resolve)
+                    return serve(stay, spelling, func, args, kwargs or _NO_KWARGS)
             elif func is _MULTI_HEAD_ATTENTION and all(kind is torch.Tensor for kind in types):
                 with self:
                     return _multi_head_attention(*args, **kwargs)
@@ -55,12 +57,11 @@ class FunctionMode(TorchFunctionMode):
 # Inference mode hands a dispatch mode these whole, and other grad modes in pieces. Taking them apart gives one key.
 _COMPOSITES = {id(op.default) for op in (aten.linear, aten.matmul, aten.linalg_matmul, aten.einsum, aten.tensordot)}
 _CONV_BACKWARD = aten.convolution_backward.default
-_BY_ID = {id(func): spelling for func, spelling in SPELLINGS.items()}  # an operator's own hash is slow Python
-_EXPOSED = {
-    spelling: dataclasses.replace(spelling, stock_only="the caller may use this operator's other results")
-    for spelling in SPELLINGS.values()
-    if spelling.inside
-}
+
+
+@functools.cache
+def _exposed(spelling: Spelling) -> Spelling:
+    return dataclasses.replace(spelling, stock_only="the caller may use this operator's other results")
 
 
 class DispatchMode(_private.QuietDispatchMode):
@@ -69,43 +70,43 @@ class DispatchMode(_private.QuietDispatchMode):
         self.calls = 0
         self._thread = threading.get_ident()
         # Autograd's threads get this mode but not the context variable. They follow the thread that called backward.
-        self.frame: Frame | None = None
+        self.stay: Stay | None = None
 
-    def current_frame(self) -> Frame | None:
-        frame = _current_frame()
+    def current_stay(self) -> Stay | None:
+        stay = _current_stay()
         if threading.get_ident() == self._thread:
-            self.frame = frame
-        return first_open(frame or self.frame)
+            self.stay = stay
+        return first_open(stay or self.stay)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.calls += 1
         kwargs = kwargs or _NO_KWARGS
-        frame = self.current_frame()
-        if frame is None or frame.kind != "dispatch" or types:
+        stay = self.current_stay()
+        if stay is None or stay.kind != "dispatch" or types:
             return func(*args, **kwargs)
         if id(func) in _COMPOSITES and all(_private.has_plain_memory(a) for a in args if isinstance(a, torch.Tensor)):
             with self:
                 return _private.decompose(func, *args, **kwargs)
-        spelling = _BY_ID.get(id(func))
+        spelling = SPELLINGS_BY_ID.get(id(func))
         if spelling is None:
-            return _conv_backward(frame, *args) if func is _CONV_BACKWARD else func(*args, **kwargs)
+            return _conv_backward(stay, *args) if func is _CONV_BACKWARD else func(*args, **kwargs)
         if spelling.inside is None:
-            return route_call(frame, spelling, func, args, kwargs)
+            return route_call(stay, spelling, func, args, kwargs)
         if not _drops_other_results(sys._getframe().f_back, spelling, func):
-            spelling = _EXPOSED[spelling]
-        out = route_call(frame, spelling, func, args, kwargs)
+            spelling = _exposed(spelling)
+        out = route_call(stay, spelling, func, args, kwargs)
         return out if isinstance(out, tuple) else _with_blanks(out, func)
 
 
-def _conv_backward(frame: Frame, *args: Any) -> Any:
+def _conv_backward(stay: Stay, *args: Any) -> Any:
     """Each gradient is an op of its own, with its own winner."""
     grad, x, weight, _, stride, padding, dilation, transposed, _, groups, wanted = args
-    halves, allowed = (INPUT_GRADIENT, WEIGHT_GRADIENT), frame.routes.rules.ops
-    if transposed or not x.numel() or not (allowed is None or any(op.name in allowed for op in halves)):
+    halves = INPUT_GRADIENT, WEIGHT_GRADIENT
+    if transposed or not x.numel() or not any(stay.policy.covers(op.name) for op in halves):
         return _CONV_BACKWARD(*args)
     op_args = grad, x, weight, stride, padding, dilation, groups
     gradients = [
-        route_call(frame, SPELLINGS[op.stock], op.stock, op_args, _NO_KWARGS) if needed else None
+        route_call(stay, SPELLINGS[op.stock], op.stock, op_args, _NO_KWARGS) if needed else None
         for op, needed in zip(halves, wanted, strict=False)
     ]
     return *gradients, grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None

@@ -19,11 +19,11 @@ def call(op: Op, input: Tensor) -> Tensor:
         return handle_torch_function(op.stock, (input,), input)
     modes = _private.dispatch_modes()
     if len(modes) == 1 and type(modes[0]) is DispatchMode and not input.requires_grad:
-        frame = modes[0].current_frame()
-        if frame is not None and frame.kind == "dispatch":
+        stay = modes[0].current_stay()
+        if stay is not None and stay.kind == "dispatch":
             _private.set_dispatch_modes([])
             try:
-                return cast(Tensor, route_call(frame, SPELLINGS[op.stock], op.stock, (input,), {}))
+                return cast(Tensor, route_call(stay, SPELLINGS[op.stock], op.stock, (input,), {}))
             finally:
                 _private.set_dispatch_modes(modes)
     return op.stock(input)

@@ -1,4 +1,4 @@
-"""Routes: for each exact call seen under a set of rules, what to run."""
+"""Routes: for each exact call seen under a policy, what to run."""
 
 import functools
 import logging
@@ -6,17 +6,20 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from amdtune.backends import explain, registry
-from amdtune.cache import results_at
-from amdtune.cache.records import Identity
-from amdtune.intercept.frame import Decision, Frame, Rules
+from amdtune.choice import Choice
 from amdtune.intercept.lookup import Pattern, Server, blend_of
 from amdtune.ops import Call, Spelling
+from amdtune.policy import Policy
+from amdtune.tuning import Budget
 from amdtune.tuning.race import is_out_of_memory
+
+Run: TypeAlias = Callable[[tuple[Tensor, ...], Any, Any], Any]  # of a call's tensors, args and kwargs
 
 logger = logging.getLogger("amdtune")
 
@@ -28,12 +31,13 @@ _MOST_ALIKE = 64  # routes that only their guards tell apart
 class Route:
     matches: Callable[..., bool]  # of the call's tensors
     misalignment: Any  # 0, or each tensor's
+    device: torch.device
     switches: dict[Callable[[], Any], Any] = field(default_factory=dict)  # readers, and what they must return
     values: tuple[Any, ...] = ()  # the call's other arguments, and then its switches
     key: str | None = None
-    decision: Decision | None = None
-    run: Callable[[tuple[Tensor, ...], Any, Any], Any] | None = None  # of tensors, args and kwargs; None for stock
-    is_stale_in: Callable[[Frame], bool] | None = None  # set where another scope could still tune the call
+    choice: Choice | None = None  # None for a call that is no op of the policy's
+    run: Run | None = None  # None for the call as the user wrote it
+    expires: Callable[[Budget], bool] | None = None  # whether a stay with this budget must resolve the call anew
 
     def fall_back(self, error: BaseException) -> Callable[[Any, Any, Any], Any]:
         """Its winner failed on a hit. Returns what to call once the exception, and the memory it holds, is gone."""
@@ -41,31 +45,29 @@ class Route:
 
         def run_stock(func: Any, args: Any, kwargs: Any) -> Any:
             result = func(*args, **kwargs)
-            decision = self.decision
-            if not passing and decision and decision.winner:
-                name = f"{decision.winner.backend}/{decision.winner.name}"
+            choice = self.choice
+            if not passing and choice and choice.winner:
+                name = f"{choice.winner.backend}/{choice.winner.name}"
                 logger.warning("%s failed on %s, which now runs stock: %s", name, self.key, reason)
-                self.run, decision.note = None, f"{name} won, and then failed: {reason}"
-                decision.winner = next(trial for trial in decision.trials if trial.backend == "stock")
+                self.run, self.choice = None, choice.overruled(f"{name} won, and then failed: {reason}")
             return result
 
         return run_stock
 
 
 class Routes:
-    """A cache in front of the table. Lookups take no lock: a tuple of routes is replaced, never changed."""
+    """A cache in front of the results. Lookups take no lock: a tuple of routes is replaced, never changed."""
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-        self.table = results_at(rules.persist)
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.results = policy, policy.results
         self.servers: dict[Spelling, Server] = {}  # the newest pattern's, which hands on to the one before
         self._patterns: dict[Hashable, Pattern] = {}
-        self.rehearsed: set[tuple[Call, Identity]] = set()  # winners that may be launched first during capture
+        self.rehearsed: dict[str | None, set[Call]] = {}  # by key: their winners have run, and so may be captured
         self._by_key: dict[str | None, set[tuple[Pattern, int]]] = {}
         self._size = 0
         self._lock = threading.RLock()
-        with self.table.lock:
-            self.table.watchers.add(self)
+        with self.results.lock:
+            self.results.watchers.add(self)
         _all.add(self)
 
     def add(
@@ -94,9 +96,14 @@ class Routes:
             self._by_key.setdefault(route.key, set()).add((pattern, sizes))
             self._size += 1
 
+    def is_rehearsed(self, call: Call, key: str) -> bool:
+        return call in self.rehearsed.get(key, ())
+
     def forget(self, key: str | None = None) -> None:
         with self._lock:
+            self.rehearsed.pop(key, None)
             if key is None:
+                self.rehearsed.clear()
                 self.servers, self._patterns, self._by_key, self._size = {}, {}, {}, 0
             for pattern, sizes in self._by_key.pop(key, ()):
                 pattern.routes[sizes] = tuple(route for route in pattern.routes[sizes] if route.key != key)
@@ -106,8 +113,8 @@ _all: weakref.WeakSet[Routes] = weakref.WeakSet()
 
 
 @functools.lru_cache(maxsize=64)
-def routes_for(rules: Rules) -> Routes:
-    return Routes(rules)
+def routes_for(policy: Policy) -> Routes:
+    return Routes(policy)
 
 
 def forget_all() -> None:

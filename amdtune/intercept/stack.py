@@ -1,7 +1,7 @@
-"""Keeping a thread's mode stacks in step with the frames that it holds.
+"""Keeping a thread's mode stacks in step with the stays that it holds.
 
 A policy belongs to a task, but the stacks belong to the thread, and tasks leave their scopes in any order. So each
-stack has at most one mode of ours, which is there while a frame wants it and is removed by identity.
+stack has at most one mode of ours, which is there while a stay wants it and is removed by identity.
 """
 
 import threading
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from amdtune import _private
 from amdtune.intercept import switch
-from amdtune.intercept.frame import CURRENT, Frame
 from amdtune.intercept.modes import DispatchMode, FunctionMode
+from amdtune.intercept.stay import CURRENT, Stay
 
 
 class _Modes(NamedTuple):
@@ -18,40 +18,34 @@ class _Modes(NamedTuple):
     dispatch: DispatchMode | None
 
 
-class _Hold(NamedTuple):
-    frame: Frame
-    alone: bool  # nothing else runs on this thread until it is released, so older frames need no mode
-    wanted_before: _Modes
-    found: _Modes  # differs from `wanted_before` inside a mode's handler, and on autograd's threads
-
-
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.holds: list[_Hold] = []
+        self.stays: list[Stay] = []
         self.function, self.dispatch = FunctionMode(), DispatchMode()
 
 
 _thread = _Thread()
 
 
-def hold(frame: Frame, alone: bool) -> None:
+def hold(stay: Stay) -> None:
     found = _Modes(_find(_private.function_modes(), FunctionMode), _find(_private.dispatch_modes(), DispatchMode))
-    _thread.holds.append(_Hold(frame, alone, _wanted(), found))
+    stay.modes_wanted_before, stay.modes_found = _wanted(), found
+    _thread.stays.append(stay)
     _arrange(_wanted())
 
 
-def release(frame: Frame) -> None:
-    holds = _thread.holds
-    released = next((each for each in holds if each.frame is frame), None)
-    holds[:] = [each for each in holds if each.frame is not frame and not each.frame.closed]
-    if released is not None:
+def release(stay: Stay) -> None:
+    stays = _thread.stays
+    was_held = stay in stays
+    stays[:] = [each for each in stays if each is not stay and not each.closed]
+    if was_held:
         wanted = _wanted()
-        _arrange(released.found if wanted == released.wanted_before else wanted)
+        _arrange(stay.modes_found if wanted == stay.modes_wanted_before else wanted)
 
 
 def rearrange() -> None:
     """Apply a change of the off switch to this thread. Other threads' modes pass calls on until they next look."""
-    if _thread.holds:
+    if _thread.stays:
         _arrange(_wanted())
 
 
@@ -60,16 +54,16 @@ def own_modes() -> tuple[FunctionMode, DispatchMode]:
     return _thread.function, _thread.dispatch
 
 
-def inherited_frame() -> Frame | None:
-    """On one of autograd's threads, the frame in which `backward` was called."""
+def inherited_stay() -> Stay | None:
+    """On one of autograd's threads, the stay in which `backward` was called."""
     mode = _private.count_dispatch_modes() and _find(_private.dispatch_modes(), DispatchMode)
-    return mode.current_frame() if mode else None
+    return mode.current_stay() if mode else None
 
 
 def _wanted() -> _Modes:
     kinds = set()
-    for each in reversed(_thread.holds):
-        kinds.add(each.frame.kind)
+    for each in reversed(_thread.stays):
+        kinds.add(each.kind)
         if each.alone:
             break
     if kinds and switch.is_off():
@@ -91,7 +85,7 @@ def _arrange(modes: _Modes) -> None:
     if _find(stack, DispatchMode) is not modes.dispatch:
         _private.let_higher_order_operators_through(DispatchMode)
         _private.set_dispatch_modes(_with(stack, DispatchMode, modes.dispatch))
-    _thread.dispatch.frame = CURRENT.get()
+    _thread.dispatch.stay = CURRENT.get()
 
 
 def _with(stack: list[Any], kind: type, ours: Any) -> list[Any]:

@@ -1,1 +1,1 @@
-"""Work that needs no model: tuning from a file, and testing candidates."""
+"""Work that needs no model: tuning from a file, TunableOp's formats, and the HTML page."""

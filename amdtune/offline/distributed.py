@@ -12,9 +12,11 @@ import torch.distributed as dist
 
 from amdtune.cache import Line, results_at
 from amdtune.cache.file import ResultsFile
-from amdtune.offline.pool import Event, Pool, Task
+from amdtune.tuning.pool import Pool
+from amdtune.tuning.queue import Batch
+from amdtune.tuning.worker import Progress
 
-_TASKS_A_ROUND = 4  # for each rank. Results reach rank 0's file after every round.
+_BATCHES_A_ROUND = 4  # for each rank. Results reach rank 0's file after every round.
 
 
 def world_size() -> int:
@@ -41,15 +43,17 @@ def from_rank_zero(value: Any) -> Any:
     return box[0]
 
 
-def run(tasks: Sequence[Task], known: Sequence[Line], out: Path, new_pool: Callable[[Path], Pool]) -> Iterator[Event]:
+def run(
+    batches: Sequence[Batch], known: Sequence[Line], out: Path, new_pool: Callable[[Path], Pool]
+) -> Iterator[Progress]:
     """Each rank tunes its share into a file of its own, which starts with what is known. Rank 0 gets all events."""
     with tempfile.TemporaryDirectory() as folder:
         own = ResultsFile(Path(folder) / "results.jsonl")
         own.append(known)
         with contextlib.closing(new_pool(out if rank() == 0 else own.path)) as pool:
-            step = world_size() * _TASKS_A_ROUND
-            for start in range(0, len(tasks), step):
-                events = list(pool.run(tasks[start + rank() : start + step : world_size()]))
+            step = world_size() * _BATCHES_A_ROUND
+            for start in range(0, len(batches), step):
+                events = list(pool.run(batches[start + rank() : start + step : world_size()]))
                 gathered: Any = [None] * world_size() if rank() == 0 else None
                 dist.gather_object((events, [line for line in own.read() if isinstance(line, Line)]), gathered)
                 for their_events, lines in gathered or ():

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from amdtune.cache import FORMAT, Entry, Line
+from amdtune.cache import FORMAT, Entry, Line, Place
 from amdtune.cache.file import BadLine, ResultsFile, encode
-from amdtune.cache.results import Place
 from amdtune.ops import OPS, Call, key_of, obstacle_to
 from amdtune.ops.spec import DTYPES
 

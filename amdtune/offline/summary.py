@@ -1,17 +1,16 @@
 """A results file as a report's rows."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 from amdtune.cache import Entry, Machine
-from amdtune.intercept.frame import Decision
+from amdtune.choice import choose
 from amdtune.offline.inventory import Inventory
 from amdtune.ops import Call, key_of
-from amdtune.scope import costs
+from amdtune.policy import Policy
 from amdtune.scope.report import Row, importance
-from amdtune.tuning import Limits
-from amdtune.tuning.choose import explained, winners
 
 
 class Listed(NamedTuple):
@@ -26,7 +25,7 @@ class Listed(NamedTuple):
         return {**fields, "trials": trials, "key": self.key, "machine": self.machine}
 
 
-def summarise(inventory: Inventory, limits: Limits) -> list[Listed]:
+def summarise(inventory: Inventory, policy: Policy) -> list[Listed]:
     """One row for each exact call and each machine that has tuned it, by time saved."""
     tuned: defaultdict[tuple[str, str], list[tuple[Machine, Entry]]] = defaultdict(list)
     for (machine, _), entry in inventory.entries.items():
@@ -34,19 +33,17 @@ def summarise(inventory: Inventory, limits: Limits) -> list[Listed]:
     listed = []
     for call, count in inventory.calls().items():
         key = key_of(call)
-        for machine, entry in tuned[key, call.device]:
-            decision = _decision(call, entry, limits)
-            listed.append(Listed(Row.of(decision, count, costs.time_saved(decision, count)), key, machine))
-        if not tuned[key, call.device]:
-            listed.append(Listed(Row.of(Decision(call), count, 0.0), key, None))
+        if policy.covers(call.op):
+            listed += [Listed(_row(call, count, policy, entry), key, on) for on, entry in tuned[key, call.device]]
+            listed += [] if tuned[key, call.device] else [Listed(_row(call, count, policy, None), key, None)]
     return sorted(listed, key=lambda each: importance(each.row))
 
 
-def _decision(call: Call, entry: Entry, limits: Limits) -> Decision:
-    if not (entry.stock and entry.result):
-        return Decision(call, trials=tuple(entry.trials.values()))
-    latest = {trial.identity[:2]: trial for trial in entry.trials.values() if limits.allows(trial.backend)}.values()
-    tolerances = limits.tolerances_for(call, entry.result)
-    winner = next(iter(winners(latest, limits, tolerances)), entry.stock)
-    trials = sorted(explained(latest, tolerances), key=lambda trial: trial.time or float("inf"))
-    return Decision(call, winner, tuple(trials))
+def _row(call: Call, count: int, policy: Policy, entry: Entry | None) -> Row:
+    """By the latest version of each candidate, with the fastest trials first."""
+    if entry:
+        latest = {trial.identity[:2]: trial for trial in entry.trials.values()}.values()
+        entry = Entry(entry.call, entry.result, {trial.identity: trial for trial in latest})
+    choice = choose(call, policy, entry)
+    by_time = tuple(sorted(choice.trials, key=lambda trial: trial.time or math.inf))
+    return dataclasses.replace(Row.of(choice, count, count * choice.time_saved), trials=by_time, note=None)

@@ -44,6 +44,7 @@ class Op:
     stock: Callable[..., Tensor]
     autocast: Literal["lower", "float32", "varies"] | None = None
     fp32_rtol = _RTOL["float32"]
+    starts_channels_last = False  # under `keep_strides=False`, whatever its input's layout
     takes_fp8 = False  # in place of the wider floats
     # Of a call's arguments, what aten's operator returns beside the result. None if no candidate may serve training.
     statistics: Callable[..., tuple[Tensor, ...]] | None = None
@@ -126,6 +127,7 @@ class Spelling:
 
 
 SPELLINGS: dict[Any, Spelling] = {}
+SPELLINGS_BY_ID: dict[int, Spelling] = {}  # an operator's own hash is slow Python
 
 
 def spells(
@@ -135,25 +137,27 @@ def spells(
 
     def register(bind: Callable[..., Bound]) -> Callable[..., Bound]:
         for func in filter(None, callables):
-            SPELLINGS[func] = SPELLINGS[getattr(func, "default", func)] = Spelling(
-                bind, inside, takes_tensor_lists=takes_tensor_lists
-            )
+            spelling = Spelling(bind, inside, takes_tensor_lists=takes_tensor_lists)
+            for each in (func, getattr(func, "default", func)):
+                SPELLINGS[each] = SPELLINGS_BY_ID[id(each)] = spelling
         return bind
 
     return register
 
 
-def switches_of(op: Op, first: Tensor) -> list[Switch]:
-    return [DETERMINISTIC, *op.switches(first.device.type, first.dtype)]
+def switches_of(op: Op, device_type: str, dtype: torch.dtype) -> list[Switch]:
+    return [DETERMINISTIC, *op.switches(device_type, dtype)]
+
+
+def switched(switches: Iterable[Switch]) -> tuple[tuple[str, bool | str], ...]:
+    """Those that are not at their defaults, with their values."""
+    return tuple((switch.name, value) for switch in switches if (value := switch.value()) != switch.default)
 
 
 def describe(op: Op, args: Args, keep_strides: bool = True, statistics: bool = False) -> Call:
-    values = [(switch, switch.value()) for switch in switches_of(op, args[0])]
-    changed = tuple((switch.name, value) for switch, value in values if value != switch.default)
-    flows = not keep_strides and op.flows_channels_last(*args)
-    return Call(
-        op.name, args[0].device.type, tuple(map(describe_arg, args)), changed, flows and not statistics, statistics
-    )
+    device_type, flows = args[0].device.type, not keep_strides and op.flows_channels_last(*args)
+    changed = switched(switches_of(op, device_type, args[0].dtype))
+    return Call(op.name, device_type, tuple(map(describe_arg, args)), changed, flows and not statistics, statistics)
 
 
 def stock_of(call: Call) -> Callable[..., Tensor]:

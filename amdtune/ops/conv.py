@@ -54,6 +54,10 @@ class Conv(Op):
     autocast = "lower"
     fp32_rtol = 2e-5
 
+    def __init__(self, dims: int) -> None:
+        super().__init__(f"conv{dims}d", getattr(F, f"conv{dims}d"))
+        self.starts_channels_last = dims > 1
+
     def reference(self, *args: Any) -> Tensor:
         """One GEMM a filter tap. A convolution in another dtype would send MIOpen on a search of minutes."""
         x, weight, bias, stride, padding, dilation, groups = args
@@ -123,7 +127,7 @@ def _awkward_cases(t: str) -> Cases:
     )
 
 
-CONVS = {1: Conv("conv1d", F.conv1d), 2: Conv("conv2d", F.conv2d), 3: Conv("conv3d", F.conv3d)}
+CONVS = {dims: Conv(dims) for dims in (1, 2, 3)}
 
 
 def _conv(

@@ -1,1 +1,1 @@
-"""Policies, the context manager, the decorator and reports."""
+"""What the user holds: the keywords of a policy, the context manager, decorators and reports."""

@@ -1,19 +1,16 @@
-"""A scope's policy: checking what the user wrote, and nesting."""
+"""Checking the keywords of a policy. Modules that were pickled with 0.1.0 find `Policy` here."""
 
 import difflib
 import numbers
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from amdtune.backends import backend_names, registry
 from amdtune.cache import STOCK, default_path
-from amdtune.intercept.frame import Kind, OnMiss, Rules
 from amdtune.ops import OPS, Tolerance
-from amdtune.tuning import Limits
-
-DEFAULT_BUDGET = 300.0  # seconds
+from amdtune.policy import Kind, OnMiss, Policy
 
 
 class Settings(TypedDict, total=False):
@@ -31,53 +28,12 @@ class Settings(TypedDict, total=False):
     enabled: bool | None
 
 
-class Policy(NamedTuple):
-    """None is a field that is not set."""
-
-    backends: frozenset[str] | None = None
-    ops: frozenset[str] | None = None
-    tolerance: tuple[Tolerance, ...] | None = None  # those of every scope around that has set one
-    persist: Path | Literal[False] | None = None
-    on_miss: OnMiss | None = None
-    budget: float | None = None
-    intercept: Kind | None = None
-    keep_strides: bool | None = None
-    graph: bool | None = None
-    enabled: bool | None = None
-
-    @classmethod
-    def parse(cls, settings: Settings) -> "Policy":
-        _require_known("policy field", settings, cls._fields, TypeError)
-        policy = cls(**{name: _PARSERS[name](value) for name, value in settings.items() if value is not None})
-        if policy.persist is None and os.environ.get("AMDTUNE_PERSIST"):
-            _results_path(default_path(), "AMDTUNE_PERSIST")
-        return policy
-
-    def within(self, outer: "Policy") -> "Policy":
-        """What holds inside `outer`: its fields where this sets none, and its limits always."""
-        inherited = Policy(*(around if own is None else own for own, around in zip(self, outer, strict=True)))  # type: ignore[arg-type]
-        return inherited._replace(
-            backends=_narrowed(self.backends, outer.backends),
-            ops=_narrowed(self.ops, outer.ops),
-            tolerance=tuple(dict.fromkeys((outer.tolerance or ()) + (self.tolerance or ()))) or None,
-        )
-
-    @property
-    def kind(self) -> Kind | None:
-        """The mode that this policy needs; None if every call would run stock."""
-        stock_only = (self.backends is not None and self.backends <= {STOCK}) or Tolerance() in (self.tolerance or ())
-        if stock_only or self.enabled is False or self.ops == frozenset():
-            return None
-        return self.intercept or "function"
-
-    def rules(self, channels_last: bool = False, replayed: bool = False, weighs_layouts: bool = False) -> Rules:
-        path = default_path() if self.persist is None else self.persist or None
-        limits = Limits(self.backends, self.tolerance or (), replayed)
-        return Rules(path, limits, self.ops, self.on_miss or "tune", not channels_last, weighs_layouts)
-
-
-def _narrowed(own: frozenset[str] | None, around: frozenset[str] | None) -> frozenset[str] | None:
-    return own if around is None else around if own is None else own & around
+def parse_policy(settings: Settings) -> Policy:
+    _require_known("policy field", settings, Policy._fields, TypeError)
+    policy = Policy(**{name: _PARSERS[name](value) for name, value in settings.items() if value is not None})
+    if policy.persist is None and os.environ.get("AMDTUNE_PERSIST"):
+        _results_path(default_path(), "AMDTUNE_PERSIST")
+    return policy
 
 
 def _require_known(what: str, names: Iterable[Any], known: Sequence[str], error: type[Exception] = ValueError) -> None:

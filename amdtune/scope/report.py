@@ -1,14 +1,15 @@
 """Reports: what ran where, and why."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
 
 from amdtune.cache import Trial
-from amdtune.intercept.frame import MAX_DISTINCT_CALLS, Decision
-from amdtune.ops import Call
-from amdtune.scope import costs
+from amdtune.choice import FASTEST, UNBEATEN, Choice
+from amdtune.forms import overhead
+from amdtune.forms.race import FormRace
+from amdtune.intercept.tally import MAX_DISTINCT_CALLS, Tally
 
 TRIAL_HEADERS = ("candidate", "time (us)", "host", "device", "speed-up", "error", "reason")
 
@@ -34,8 +35,8 @@ class Row:
     note: str | None  # why it is untuned, or why a winner did not run
 
     @classmethod
-    def of(cls, decision: Decision, calls: int, time_saved: float) -> "Row":
-        call, winner = decision.call, decision.winner
+    def of(cls, choice: Choice, calls: int, time_saved: float) -> "Row":
+        call, winner = choice.call, choice.winner
         return cls(
             op=call.op,
             shapes=tuple(spec.shape for spec in call.tensors),
@@ -46,8 +47,8 @@ class Row:
             speedup=winner.speedup if winner else None,
             time=winner.time if winner else None,
             time_saved=time_saved,
-            trials=decision.trials,
-            note=decision.note,
+            trials=choice.trials,
+            note=None if choice.reason in (FASTEST, UNBEATEN) else choice.reason,
         )
 
 
@@ -60,6 +61,11 @@ class WholeCall:
     form: str | None  # "stock", "intercept" or "graph", perhaps with "+channels_last"; None while they are racing
     times: Mapping[str, float]  # seconds for a whole call, by form
     notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, race: FormRace) -> "WholeCall":
+        form = race.winner.name if race.winner else None
+        return cls(race.name, race.shapes, form, race.times, tuple(dict.fromkeys(race.notes)))
 
     def __str__(self) -> str:
         verdict = {None: "still racing", "stock": "stepped aside and runs stock"}.get(self.form, f"runs as {self.form}")
@@ -174,49 +180,12 @@ def importance(row: Row) -> tuple[float, float, int]:
     return -row.time_saved, -(row.time or 0) * row.calls, -row.calls
 
 
-@dataclass(slots=True)
-class _Line:
-    decision: Decision  # the latest, unless that is untuned and an earlier one is not
-    calls: int = 0
-    time_saved: float = 0.0
-
-
-class Tally:
-    """The running totals behind a report."""
-
-    def __init__(self) -> None:
-        self._lines: dict[Call, _Line] = {}
-        self._unlisted = 0
-        self.stays = costs.Stays()
-
-    def add(self, counts: Mapping[Decision | None, int]) -> None:
-        for decision, calls in counts.items():
-            if decision is None:
-                continue
-            line = self._lines.get(decision.call)
-            if line is None:
-                if len(self._lines) >= MAX_DISTINCT_CALLS:
-                    self._unlisted += calls
-                    continue
-                line = self._lines[decision.call] = _Line(decision)
-            elif decision is not line.decision:
-                line.decision = max(decision, line.decision, key=lambda each: (each.winner is not None, each.serial))
-            line.calls += calls
-            line.time_saved += costs.time_saved(decision, calls)
-
-    def copy(self) -> "Tally":
-        copy = Tally()
-        copy._lines = {call: _Line(line.decision, line.calls, line.time_saved) for call, line in self._lines.items()}
-        copy._unlisted, copy.stays = self._unlisted, self.stays
-        return copy
-
-    def report(self, whole_calls: Sequence[WholeCall]) -> Report:
-        lines = self._lines.values()
-        rows = sorted((Row.of(line.decision, line.calls, line.time_saved) for line in lines), key=importance)
-        on_gpu = [line for line in lines if line.decision.call.device != "cpu" and line.decision.winner]
-        busy = sum(costs.kernel_time(line.decision, line.calls) for line in on_gpu)
-        seconds, saved = self.stays.seconds_when_warm, sum(row.time_saved for row in rows)
-        host_bound = busy < _WAITING_SHARE * seconds if on_gpu else None
-        intercepting = self.stays.time_intercepting(sum(row.calls for row in rows) + self._unlisted)
-        in_doubt = host_bound is False and busy < _BUSY_SHARE * seconds and saved < costs.CLEAR_GAIN * intercepting
-        return Report(rows, self._unlisted, whole_calls, intercepting, host_bound, in_doubt)
+def report_of(tally: Tally, races: Iterable[FormRace]) -> Report:
+    rows = sorted((Row.of(*count) for count in tally.counts.values()), key=importance)
+    on_gpu = any(call.device != "cpu" and count.choice.winner for call, count in tally.counts.items())
+    busy, seconds = tally.kernel_time(on_cpu_too=False), tally.seconds_when_warm
+    host_bound = busy < _WAITING_SHARE * seconds if on_gpu else None
+    intercepting = overhead.time_intercepting(tally)
+    gains_little = tally.time_saved < overhead.CLEAR_GAIN * intercepting
+    in_doubt = host_bound is False and busy < _BUSY_SHARE * seconds and gains_little
+    return Report(rows, tally.unlisted_calls, list(map(WholeCall.of, races)), intercepting, host_bound, in_doubt)

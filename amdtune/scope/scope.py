@@ -2,51 +2,73 @@
 
 import inspect
 import sys
+import weakref
 from types import FrameType
 from typing import Any, TypeVar, overload
 
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
+from amdtune.forms.block import stay_for_block
+from amdtune.forms.whole_calls import WholeCalls
 from amdtune.intercept import routes, stack, switch
+from amdtune.intercept.enter import enter, innermost_stay_in, leave, snapshot
+from amdtune.intercept.stay import PROCESS_TALLY, tallying
+from amdtune.intercept.tally import Tally
+from amdtune.policy import Policy
 from amdtune.scope import decorate
-from amdtune.scope.entry import Entry, innermost_entry_of, report_of
-from amdtune.scope.policy import Policy, Settings
-from amdtune.scope.report import Report
+from amdtune.scope.policy import Settings, parse_policy
+from amdtune.scope.report import Report, report_of
 from amdtune.scope.steps import in_event_loop
-from amdtune.scope.whole_call import CallableAccount
+from amdtune.tuning import Budget
 
 Target = TypeVar("Target")
 
+DEFAULT_BUDGET = 300.0  # seconds
 _CAN_SUSPEND = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+_decorators: weakref.WeakSet["Scope"] = weakref.WeakSet()
 
 
 class Scope:
     """A policy, with its budget and its report. It is a context manager, re-entrant and reusable, and a decorator."""
 
     def __init__(self, policy: Policy) -> None:
-        self._account = CallableAccount(policy)
+        self.policy = policy
+        self.budget = Budget(DEFAULT_BUDGET if policy.budget is None else policy.budget)
+        self.tally = Tally()
+        self.whole_calls = WholeCalls()
+
+    def __reduce__(self) -> tuple[type["Scope"], tuple[Policy]]:
+        """A deep copy or a pickle has the policy, with a fresh budget and report."""
+        return type(self), (self.policy,)
+
+    def __setstate__(self, state: dict[str, "Scope"]) -> None:
+        """From a pickle of 0.1.0."""
+        vars(self).update(vars(state["_account"]))
 
     def __enter__(self) -> "Scope":
         if not is_dynamo_compiling():
-            if self._account.policy.graph:
+            if self.policy.graph:
                 raise ValueError(
                     "graph=True needs a whole call to replay: use it on a decorator, not in a `with` block"
                 )
             caller = sys._getframe(1)
-            Entry(self._account, alone=not _may_suspend(caller), place=(caller.f_code, caller.f_lasti))
+            enter(stay_for_block(self, (caller.f_code, caller.f_lasti)), alone=not _may_suspend(caller))
         return self
 
     def __exit__(self, *_: object) -> None:
         if not is_dynamo_compiling():
-            innermost_entry_of(self._account).close()
+            leave(innermost_stay_in(self))
 
     def __call__(self, target: Target) -> Target:
-        return decorate.decorate(target, self._account)
+        with tallying:
+            _decorators.add(self)
+        return decorate.decorate(target, self)
 
     def report(self) -> Report:
         """A snapshot over all entries so far, nested scopes included."""
-        return report_of(self._account)
+        return report_of(snapshot(self.tally), list(self.whole_calls.races.values()))
 
 
 class _CompiledScope(Scope):
@@ -98,15 +120,20 @@ def tuned(target: Any = None, /, **settings: Unpack[Settings]) -> Any:
         graph: True lets a decorator replay the whole call as a HIP or CUDA graph.
         enabled: False makes this scope, and the scopes around it, do nothing here.
     """
-    scope = _CompiledScope() if is_dynamo_compiling() else Scope(Policy.parse(settings))
+    scope = _CompiledScope() if is_dynamo_compiling() else Scope(parse_policy(settings))
     return scope if target is None else scope(target)
 
 
 def report(decorated: Any = None) -> Report:
     """The report of a decorated function, class or module; with no argument, of all scopes in this process."""
-    if isinstance(decorated, Scope):
-        return decorated.report()
-    return report_of(None if decorated is None else decorate.account_of(decorated))
+    if decorated is None:
+        with tallying:
+            races = [race for scope in _decorators for race in list(scope.whole_calls.races.values())]
+        return report_of(snapshot(PROCESS_TALLY), races)
+    if isinstance(scope := decorated if isinstance(decorated, Scope) else decorate.scope_of(decorated), Scope):
+        return scope.report()
+    name = getattr(decorated, "__qualname__", type(decorated).__qualname__)
+    raise ValueError(f"{name} is not decorated with amdtune.tuned. For a `with` block, use its scope's report().")
 
 
 def disable() -> None:

@@ -7,9 +7,10 @@ import types
 from collections.abc import AsyncGenerator, Generator, Iterator
 from typing import Any
 
+from amdtune.forms.block import stay_for_block
 from amdtune.intercept import stack
-from amdtune.intercept.frame import CURRENT
-from amdtune.scope.entry import Account, Entry, current
+from amdtune.intercept.enter import enter, leave
+from amdtune.intercept.stay import CURRENT, Owner, Stay, first_open
 
 
 def in_event_loop() -> bool:
@@ -23,20 +24,20 @@ def in_event_loop() -> bool:
 class Steps:
     """The scope of one run of a generator or coroutine."""
 
-    def __init__(self, account: Account, is_async: bool) -> None:
-        self._account, self._is_async = account, is_async
-        self._entries: list[Entry] = []  # ours, and those of `with` blocks that span the suspension
+    def __init__(self, scope: Owner, is_async: bool) -> None:
+        self._scope, self._is_async = scope, is_async
+        self._stays: list[Stay] = []  # ours, and those of `with` blocks that span the suspension
         self._lent = False  # tasks that it started need the mode while it waits
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         outside = CURRENT.get()
-        if not self._entries:
-            self._entries = [Entry(self._account, alone=not self._is_async, place=id(self._account))]
+        if not self._stays:
+            self._stays = [enter(stay_for_block(self._scope, id(self._scope)), alone=not self._is_async)]
         elif not self._lent:
-            for entry in self._entries:
-                stack.hold(entry, entry.alone)
-        CURRENT.set(self._entries[-1])
+            for stay in self._stays:
+                stack.hold(stay)
+        CURRENT.set(self._stays[-1])
         tasks = asyncio.all_tasks() if self._is_async and not self._lent and in_event_loop() else None
         try:
             yield
@@ -46,20 +47,20 @@ class Steps:
             CURRENT.set(outside)
 
     def _suspend(self) -> None:
-        own, innermost = self._entries[0], current()
-        inner = itertools.takewhile(lambda entry: entry is not own, innermost.chain() if innermost else ())
-        self._entries = [own, *reversed([entry for entry in inner if own in entry.chain()])]
+        own, innermost = self._stays[0], first_open(CURRENT.get())
+        inner = itertools.takewhile(lambda stay: stay is not own, innermost.chain() if innermost else ())
+        self._stays = [own, *reversed([stay for stay in inner if own in stay.chain()])]
         if self._lent:
             return
-        if len(self._entries) == 1:
+        if len(self._stays) == 1:
             self.close()  # the next step enters afresh, within the scopes of whoever resumes it
-        for entry in reversed(self._entries):
-            stack.release(entry)
+        for stay in reversed(self._stays):
+            stack.release(stay)
 
     def close(self) -> None:
-        if self._entries:
-            self._entries[0].close()
-            self._entries = []
+        if self._stays:
+            leave(self._stays[0])
+            self._stays = []
 
     @types.coroutine
     def drive(self, steppable: Any) -> Generator[Any, Any, Any]:
@@ -81,20 +82,20 @@ class Steps:
                 resume, value = steppable.throw, error
 
 
-def run_generator(account: Account, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    with contextlib.closing(Steps(account, is_async=False)) as steps:
+def run_generator(scope: Owner, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    with contextlib.closing(Steps(scope, is_async=False)) as steps:
         return (yield from steps.drive(generator))
 
 
-async def run_coroutine(account: Account, coroutine: Any) -> Any:
-    with contextlib.closing(Steps(account, is_async=True)) as steps:
+async def run_coroutine(scope: Owner, coroutine: Any) -> Any:
+    with contextlib.closing(Steps(scope, is_async=True)) as steps:
         return await steps.drive(coroutine)
 
 
-def async_generator_function(account: Account, function: Any) -> Any:
+def async_generator_function(scope: Owner, function: Any) -> Any:
     async def run(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         generator = function(*args, **kwargs)
-        with contextlib.closing(Steps(account, is_async=True)) as steps:
+        with contextlib.closing(Steps(scope, is_async=True)) as steps:
             resume, value = generator.asend, None
             while True:
                 try:

@@ -1,7 +1,6 @@
-"""Filter, check, time, choose."""
+"""Measuring: a queue of described calls and their race, inline or in a worker process."""
 
 from amdtune.tuning.budget import Budget
-from amdtune.tuning.choose import Limits
-from amdtune.tuning.tuner import Job
+from amdtune.tuning.queue import Queue
 
-__all__ = ["Budget", "Job", "Limits"]
+__all__ = ["Budget", "Queue"]

@@ -14,12 +14,13 @@ import torch
 from msgspec.structs import replace
 
 from amdtune.backends import Candidate, Kernel, explain
-from amdtune.backends.qualify import qualified
 from amdtune.cache import STOCK, Check, Trial
+from amdtune.choice import is_accurate
 from amdtune.ops import OPS, Args, Call, TensorSpec, stock_of, tokens
+from amdtune.policy import Policy
 from amdtune.tuning.budget import Budget, OutOfTime
-from amdtune.tuning.choose import Limits, is_accurate
 from amdtune.tuning.conform import WrongResult, completed
+from amdtune.tuning.qualify import qualified
 from amdtune.tuning.samples import GROSS_ERROR, Sample, random_args
 from amdtune.tuning.timing import Timer, Timing, synchronize
 from amdtune.tuning.watch import Watch
@@ -31,7 +32,6 @@ _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
 _FINAL_SECONDS = 0.25  # rounds beyond the minimum stop here
 
 Build: TypeAlias = Callable[[Candidate], Kernel]
-Running: TypeAlias = Callable[[Candidate], contextlib.AbstractContextManager[None]]
 
 
 @dataclass
@@ -46,56 +46,55 @@ class Runner:
         return Timing(*map(statistics.median_low, zip(*self.timings, strict=True)))
 
 
-@dataclass
 class Race:
-    """Holds its outcome even if `run` raises. Nothing in it is a tensor, once `run` has ended."""
+    """It holds its outcome even if it raises."""
 
-    call: Call
-    limits: Limits
-    budget: Budget
-    running: Running = lambda _: contextlib.nullcontext()  # entered around every run of a candidate's code
-    result: TensorSpec | None = None
-    verdicts: list[Trial] = field(default_factory=list)
-    setbacks: list[Trial] = field(default_factory=list)  # no verdict: memory or time ran out
+    def __init__(
+        self, call: Call, args: Args, policy: Policy, budget: Budget, on_attempt: Callable[[Candidate | None], None]
+    ) -> None:
+        """`on_attempt` is told of a candidate before its code runs, and gets None once the process has survived it."""
+        self.call, self.args, self.policy, self.budget, self.on_attempt = call, args, policy, budget, on_attempt
+        self.op, self.device, self.stock = OPS[call.op], args[0].device, stock_of(call)
+        self.result: TensorSpec | None = None  # stock's
+        self.trials: list[Trial] = []
+        self.setbacks: list[Trial] = []  # not to be stored: memory or time ran out
+        self.losers: list[Runner] = []  # their trials wait for stock's last timing, as its first ones run long
 
-    def run(self, args: Args, candidates: Sequence[Candidate], timer: Timer) -> None:
-        _Heat(self, args, candidates, timer).run()
-
-
-class _Heat:
-    """A race's tensors and steps."""
-
-    def __init__(self, race: Race, args: Args, candidates: Sequence[Candidate], timer: Timer) -> None:
-        self.race, self.op, self.args, self.candidates, self.timer = race, OPS[race.call.op], args, candidates, timer
-        self.device, self.stock = args[0].device, stock_of(race.call)
-        self.losers: list[Runner] = []  # their verdicts wait for stock's last timing, as its first ones run long
-
-    def run(self) -> None:
-        race, candidates = self.race, self.candidates
-        race.result = TensorSpec.of(self.stock(*self.args))
-        with _building(candidates, race.result, self.args, race.budget) as build:
+    def run(self, candidates: Sequence[Candidate], timer: Timer) -> None:
+        self.candidates, self.timer = candidates, timer
+        self.result = TensorSpec.of(self.stock(*self.args))
+        with _building(candidates, self.result, self.args, self.budget) as build:
             if candidates:
-                _ = self.random, self.real  # here, where a failure to make them is not a candidate's
+                self.make_samples()
         # Stock is timed on random data as its rivals are: a kernel can be faster on zeros.
         stock = Runner(Trial(STOCK, STOCK), lambda: self.stock(*(self.random.args if candidates else self.args)))
         self.measure(stock, 2)
         finalists: list[Runner] = []
         try:
             for candidate in qualified(candidates, lambda candidate: self.qualifying_time(candidate, build)):
-                race.budget.require_time()
-                with self.setting_aside(candidate), race.running(candidate):
+                self.budget.require_time()
+                with self.attempt(candidate):
                     finalists += self.screen(candidate, build(candidate), stock)
             self.final(stock, finalists)
         except OutOfTime:
             finalists = [each for each in finalists if _is_settled(each, stock)]
-        race.verdicts += [_timed(runner, stock) for runner in (stock, *finalists, *self.losers)]
+        self.trials += [_timed(runner, stock) for runner in (stock, *finalists, *self.losers)]
+
+    def run_untimed(self, candidates: Sequence[Candidate]) -> None:
+        """The checks alone."""
+        with _building(candidates, self.random.result, self.args, self.budget) as build:
+            for candidate in candidates:
+                with self.attempt(candidate):
+                    self.trials.append(self.check(candidate, build(candidate)))
+
+    def make_samples(self) -> None:
+        """Before any candidate's attempt, where a failure would be held against it."""
+        _ = self.random, self.real
 
     @functools.cached_property
     def random(self) -> Sample:
         """The caller's data may be zeros or NaN, on which wrong kernels look right."""
-        return Sample(
-            self.op, random_args(self.op, self.race.call.args, self.device), synthetic=True, run_stock=self.stock
-        )
+        return Sample(self.op, random_args(self.op, self.call.args, self.device), synthetic=True, run_stock=self.stock)
 
     @functools.cached_property
     def real(self) -> Sample:
@@ -105,8 +104,8 @@ class _Heat:
     @functools.cached_property
     def ragged(self) -> Sample | None:
         """Another size from the call's bucket, all of which the winner will serve."""
-        specs = self.op.resize(tokens.ragged, *self.race.call.args)
-        if specs == self.race.call.args:
+        specs = self.op.resize(tokens.ragged, *self.call.args)
+        if specs == self.call.args:
             return None
         return Sample(self.op, random_args(self.op, specs, self.device), synthetic=True, run_stock=self.stock)
 
@@ -116,13 +115,13 @@ class _Heat:
         sample = self.ragged
         assert sample is not None
         takers = [each for each in self.candidates if each.compiles and not each.refusal(sample.args)]
-        with _building(takers, sample.result, sample.args, self.race.budget) as build:
+        with _building(takers, sample.result, sample.args, self.budget) as build:
             return build
 
     def qualifying_time(self, candidate: Candidate, build: Build) -> float:
         """The device's time for one unchecked run: a library's solutions all cost the host the same."""
-        self.race.budget.require_time()
-        with self.setting_aside(candidate), self.race.running(candidate):
+        self.budget.require_time()
+        with self.attempt(candidate):
             run = functools.partial(build(candidate), *self.random.args)
             first = self.timer(run)
             return (self.timer(run) if first.host > first.device / 10 else first).device  # it was loading its kernel
@@ -130,16 +129,15 @@ class _Heat:
 
     def screen(self, candidate: Candidate, kernel: Kernel, stock: Runner) -> list[Runner]:
         """Returns the candidate if it is a finalist."""
-        race = self.race
         trial = self.check(candidate, kernel)
-        tolerances = race.limits.tolerances_for(race.call, self.random.result)
+        tolerances = self.policy.tolerances_for(self.call, self.random.result)
         if (trial.error or 0) > GROSS_ERROR and not is_accurate(trial, tolerances):
-            race.verdicts.append(trial)
+            self.trials.append(trial)
             return []
         # One that is just outside this tolerance is timed all the same: another policy may admit it.
-        run = completed(race.call, kernel, self.random.result, trial.reuses_result)
+        run = completed(self.call, kernel, self.random.result, trial.reuses_result)
         runner = Runner(trial, lambda: run(*self.random.args), candidate)
-        race.budget.require_time()
+        self.budget.require_time()
         self.measure(runner, 2)
         if _is_clear_loss(runner, stock):
             self.losers.append(runner)
@@ -152,10 +150,10 @@ class _Heat:
         with Watch():
             first = kernel(*self.random.args)
         checks = [self.random.check(first)]
-        self.race.budget.require_time()
+        self.budget.require_time()
         second = self.real.run(kernel)
         checks.append(self.real.check(second))
-        self.race.budget.require_time()
+        self.budget.require_time()
         values = second.clone() if torch.are_deterministic_algorithms_enabled() else None
         third = kernel(*self.real.args)
         if values is not None and not torch.allclose(values, third, rtol=0, atol=0, equal_nan=True):
@@ -165,7 +163,7 @@ class _Heat:
         return Trial(*candidate.identity, checks=tuple(checks), reuses_result=reuses)
 
     def check_ragged(self, candidate: Candidate) -> list[Check]:
-        self.race.budget.require_time()
+        self.budget.require_time()
         sample = self.ragged
         if sample is None or candidate.refusal(sample.args):
             return []
@@ -182,12 +180,12 @@ class _Heat:
         for round_number in range(_MAX_ROUNDS):
             field = [stock, *finalists]
             for runner in field[round_number % len(field) :] + field[: round_number % len(field)]:
-                self.race.budget.require_time()
+                self.budget.require_time()
                 if runner.candidate is None:
                     self.measure(stock)
                 else:
                     finalists.remove(runner)
-                    with self.setting_aside(runner.candidate), self.race.running(runner.candidate):
+                    with self.attempt(runner.candidate):
                         self.measure(runner)
                         finalists.append(runner)
                 elapsed += runner.timings[-1].cost
@@ -201,19 +199,23 @@ class _Heat:
                 break
 
     @contextlib.contextmanager
-    def setting_aside(self, candidate: Candidate) -> Iterator[None]:
+    def attempt(self, candidate: Candidate) -> Iterator[None]:
         """Turn a candidate's failure into its trial."""
+        self.on_attempt(candidate)
         try:
             yield
         except OutOfTime:
+            self.on_attempt(None)
             raise
         except (Exception, SystemExit) as error:
             reason = str(error) if isinstance(error, WrongResult) else explain(error)
-            trials = self.race.setbacks if is_out_of_memory(error) else self.race.verdicts
+            trials = self.setbacks if is_out_of_memory(error) else self.trials
             trials.append(Trial(*candidate.identity, reason=reason))
             error.__traceback__ = None  # from Python 3.12 it is in a cycle with this frame, and would keep the tensors
-        else:
-            return
+            self.recover()
+        self.on_attempt(None)
+
+    def recover(self) -> None:
         synchronize(self.device)  # raises if the failure broke the device: the other candidates are not to blame
         for sample in vars(self).values():
             if isinstance(sample, Sample):

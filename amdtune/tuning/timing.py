@@ -1,5 +1,6 @@
 """Timing one run of a callable: on the host and on the device, with a cold cache."""
 
+import contextlib
 import time
 import timeit
 from collections.abc import Callable
@@ -39,6 +40,14 @@ def time_whole_call(run: Callable[[], Any]) -> tuple[Any, float]:
     if torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()
     return result, time.perf_counter() - began
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def synchronize(device: torch.device) -> None:

@@ -12,10 +12,10 @@ import torch
 from amdtune.backends import offers, registry
 from amdtune.kernels.chip import chip_of
 from amdtune.kernels.views import channels_last
-from amdtune.offline.contract import sample_of, verify
 from amdtune.ops import OPS
 from amdtune.ops.cases import Case, cases, spec
 from amdtune.tuning.samples import Sample
+from tests.contract import sample_of, verify
 from tests.fakes import ROOT
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

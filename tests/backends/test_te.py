@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from amdtune.backends import offers, registry, te
-from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import cases_for
+from amdtune.backends import offers, te
+from amdtune.tuning.selftest import gate
+from amdtune.tuning.selftest.examine import cases_for
 from tests.backends.aiter.aiter_stand_in import attend, dense
+from tests.contract import sample_of, verify
 from tests.pretend import CPU
 
 
@@ -119,7 +120,7 @@ def test_a_release_without_silu_says_so(installed, monkeypatch):
 def test_it_takes_part_only_when_named_or_imported(installed, monkeypatch):
     args = torch.ones(8, 64), False
     assert offers("te", "silu", args) == ([], "it takes part only when it is named in `backends`, or already imported")
-    assert registry.untested("te", CPU) is None
+    assert gate.untested("te", CPU) is None
     assert len(offers("te", "silu", args, named=True)[0]) == 1
     monkeypatch.setitem(sys.modules, "transformer_engine", types.ModuleType("transformer_engine"))
     assert len(offers("te", "silu", args)[0]) == 1

@@ -53,6 +53,7 @@ def figures(benchmark):
         benchmark.group = table
         benchmark.extra_info.update(row=row, **columns)
         _figures[table][row].update(columns)
+        print(table, row, columns)  # a long run may be cut short
 
     return add
 

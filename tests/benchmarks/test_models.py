@@ -48,12 +48,12 @@ class Workload:
     def error(self, run):
         return ((run() - self.reference).abs().max() / self.reference.abs().max()).item()
 
-    def settled(self, **policy):
+    def settled(self, package=amdtune, **policy):
         """A decorated copy that shares the weights, and has its verdict."""
-        model = amdtune.tuned(copy.copy(self.model), persist=self.results, **policy)
+        model = package.tuned(copy.copy(self.model), persist=self.results, **policy)
         for _ in range(MOST_CALLS_TO_SETTLE):
             self.call(model)
-            if amdtune.report(model).whole_calls[0].form:
+            if package.report(model).whole_calls[0].form:
                 break
         for _ in range(3):
             self.call(model)

@@ -15,10 +15,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 import amdtune
-from amdtune.cache import Results, file
-from amdtune.intercept import frame, routes
+from amdtune.cache import Results, file, machine_of
+from amdtune.intercept import routes, stay, tally
+from tests.cache import released_program
 from tests.fakes import ROOT, only_row, run_python, start_python
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
@@ -227,14 +229,14 @@ def test_a_hundred_thousand_shapes_stay_within_the_budget_and_in_bounded_memory(
     with pytest.warns(UserWarning, match="budget"), amdtune.tuned(budget=40) as scope:  # noqa: PT031
         for width in range(1, 100_001):
             F.silu(memory[:width])
-        entry = frame.CURRENT.get()
-        assert len(entry.counts) <= frame.MAX_DISTINCT_CALLS + 1
+        entry = stay.CURRENT.get()
+        assert len(entry.counts) <= tally.MAX_DISTINCT_CALLS + 1
         kept = sum(len(alike) for pattern in entry.routes._patterns.values() for alike in pattern.routes.values())
         assert max(kept, len(entry.routes._by_key)) <= routes.MAX_ROUTES
     assert fakes.timings == pytest.approx(40, abs=2)
     assert len(results.read_text().splitlines()) <= fakes.timings
     report = scope.report()
-    assert len(report.rows) == frame.MAX_DISTINCT_CALLS
+    assert len(report.rows) == tally.MAX_DISTINCT_CALLS
     assert sum(row.calls for row in report.rows) + report.unlisted_calls == 100_000
 
 
@@ -278,3 +280,17 @@ def test_a_file_from_the_first_release_opens_whole(tmp_path):
     assert all(amdtune.ops.key_of(entry.call) == key for (_, key), entry in table.entries.items())
     assert len(table.entries) > 10
     assert table.verdicts
+
+
+def test_its_winners_and_verdicts_still_serve(fakes, results):
+    lines = file.ResultsFile(ROOT / "tests" / "fixtures" / "format-1-verdicts.jsonl").read()
+    here = machine_of(torch.device("cpu"))
+    results.write_bytes(b"".join(file.encode(replace(line, machine=here)) for line in lines))
+    fakes.add(name="a"), fakes.add("conv2d", name="b")
+    served = []
+    for decorated, argument in released_program.decorated():
+        decorated(argument)
+        report = amdtune.report(decorated)
+        served.append((report.rows[0].candidate, report.whole_calls[0].form))
+    assert served == [("a", "stock"), ("b", "intercept+channels_last")]
+    assert fakes.timings == 0

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import amdtune
 from amdtune.offline.inventory import Inventory
+from amdtune.tuning import Queue
 from tests.fakes import ROOT
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
@@ -26,6 +27,13 @@ def record(path, *widths, times=1):
     with amdtune.tuned(persist=path, on_miss="record"):
         for width in widths * times:
             F.linear(x, torch.ones(width, 8))
+
+
+def batches_of(counts):
+    queue = Queue()
+    for call, count in counts.items():
+        queue.add(call, torch.device("cpu"), count)
+    return queue.batches()
 
 
 def inventory_of(path):

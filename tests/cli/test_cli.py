@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import amdtune
-from amdtune.offline import schedule
 from amdtune.offline.inventory import Inventory
 from tests.cache.test_results_file import mutated
-from tests.cli.helpers import FUZZ, command, record, rows_of, w, x
+from tests.cli.helpers import FUZZ, batches_of, command, record, rows_of, w, x
 from tests.fakes import ROOT
 
 
@@ -111,4 +110,4 @@ def test_fuzzed_results_files_get_a_message_and_no_crash(cli, tmp_path, data):
     path.write_text(json.dumps(line))
     out, errors = cli("show", path, "--html", tmp_path / "page.html", "--json")
     assert json.loads(out)["rows"] or "fuzzed.jsonl:1: " in errors or not (line.get("trials") or line.get("count"))
-    schedule.tasks_for(Inventory().read(path, lambda _: None).calls(), ["cpu"])
+    batches_of(Inventory().read(path, lambda _: None).calls())

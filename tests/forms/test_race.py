@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import amdtune
-from amdtune import _private
-from amdtune.intercept.frame import CURRENT
+from amdtune import _private, forms
+from amdtune.intercept.stay import CURRENT
 from amdtune.tuning import timing
 from tests.fakes import only_row
 
@@ -28,11 +28,8 @@ def whole_calls(monkeypatch):
     seconds = {}
 
     def time_whole_call(run):
-        result, entry = run()
-        rules = entry.routes.rules
-        form = "channels_last" if not rules.keep_strides else "intercept" if entry.stay.function_calls else "stock"
         seconds["timed"] = seconds.get("timed", 0) + 1
-        return (result, entry), seconds[form]
+        return run(), seconds[run.func.__self__.name.removeprefix("intercept+")]
 
     monkeypatch.setattr(timing, "time_whole_call", time_whole_call)
     return seconds
@@ -155,3 +152,28 @@ def test_a_with_block_keeps_channels_last_only_if_the_chain_gains(fakes, monkeyp
             layouts.append(model(image).stride(1) == 1)
             assert CURRENT.get().kind == "function"
     assert layouts == [True, norm_cost < 1, norm_cost < 1]
+
+
+def test_a_new_form_is_one_class(fakes, whole_calls):
+    class Remembering(forms.Form):
+        rank, name, result = 9, "remembering", None
+
+        @classmethod
+        def entrants(cls, scope, first, device):
+            yield cls()
+
+        def run(self, scope, function, arguments):
+            if self.result is None:
+                self.result = function(*arguments.args)
+                return forms.Outcome(self.result, prepared=True)
+            return forms.Outcome(self.result)
+
+    whole_calls.update(stock=1, remembering=0.1)
+    function, runs = counting_function()
+    try:
+        results = [function(x) for _ in range(12)]
+    finally:
+        forms.FORMS.remove(Remembering)
+    torch.testing.assert_close(results, [F.linear(x, w)] * 12)
+    assert amdtune.report(function).whole_calls[0].form == "remembering"
+    assert len(runs) == 4  # the first call, one to get ready, and two of stock

@@ -230,7 +230,7 @@ def test_training_reaches_the_same_loss_with_forward_and_backward_raced(fakes, d
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_gradients_through_our_group_norm_match_stock(monkeypatch, dtype):
-    monkeypatch.setattr("amdtune.tuning.choose.beats_stock", lambda trial: trial.backend != "stock")
+    monkeypatch.setattr("amdtune.choice.beats_stock", lambda trial: trial.backend != "stock")
     norm, image = nn.GroupNorm(4, 32).to("cuda", dtype), torch.randn(2, 32, 64, 64, device="cuda", dtype=dtype) + 2
 
     def gradients():

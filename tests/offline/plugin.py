@@ -1,7 +1,7 @@
 """Candidates for `amdtune tune --import`. They exist only in its workers, whose timer they replace."""
 
-import multiprocessing
 import os
+import sys
 import time
 
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ KERNELS = {
     "hangs": lambda *args: time.sleep(3600),
 }
 
-if multiprocessing.parent_process():
+if hasattr(sys.modules["__main__"], "replies"):  # a worker
     fakes = Fakes()
     timing.timer_for = lambda *_: fakes.timer
     for backend, kernel in KERNELS.items():

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import amdtune
-from amdtune.offline import schedule, tunableop
+from amdtune.offline import tunableop
 from amdtune.offline.inventory import NotOurs
 from amdtune.ops import describe, key_of
 from amdtune.ops.gemm import LINEAR, MATMUL
-from tests.cli.helpers import FUZZ
+from tests.cli.helpers import FUZZ, batches_of
 
 
 def half(*shape):
@@ -121,4 +121,4 @@ def test_fuzzed_tunableop_files_get_a_message_and_no_crash(tmp_path, pieces, cut
         return
     assert calls or bad or "Validator" in text
     assert all(line.cause for line in bad)
-    schedule.tasks_for(calls, ["cpu"])
+    batches_of(calls)

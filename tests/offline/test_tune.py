@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
-from amdtune.offline import schedule
-from tests.cli.helpers import PLUGIN, command, inventory_of, record, rows_of, w, x
+from tests.cli.helpers import PLUGIN, batches_of, command, inventory_of, record, rows_of, w, x
 
 
 def test_record_tune_deploy(cli, results, tmp_path, fakes):
@@ -72,7 +71,7 @@ def test_other_hardware_is_tuned_again_and_what_cannot_be_is_skipped(cli, result
 def test_the_costliest_calls_come_first(results):
     record(results, 2, times=1000)
     record(results, 3, 400)
-    tasks = schedule.tasks_for(inventory_of(results).calls(), ["cpu"])
+    tasks = batches_of(inventory_of(results).calls())
     assert [task.calls[0].args[1].shape[0] for task in tasks] == [2, 400, 3]
 
 

@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import amdtune
-from amdtune.intercept import resolve, routes
+from amdtune import choice
+from amdtune.intercept import routes
 from amdtune.tuning import race, timing
 
 pytestmark = pytest.mark.usefixtures("however_small")
@@ -37,11 +38,11 @@ def opinfos():
 @pytest.fixture
 def each_winner(monkeypatch):
     """`each_winner(call, intercept)` checks the call once for each candidate that takes it, and returns how many."""
-    forced, rank = [0], resolve.winners
+    forced, rank = [0], choice.winners
     monkeypatch.setattr(timing, "timer_for", lambda *_: lambda run: timing.Timing(1, 1))
     monkeypatch.setattr(race, "_MIN_ROUNDS", 1)
-    monkeypatch.setattr("amdtune.tuning.choose.beats_stock", lambda trial: trial.backend != "stock")
-    monkeypatch.setattr(resolve, "winners", lambda *args: rank(*args)[forced[0] :][:1])
+    monkeypatch.setattr("amdtune.choice.beats_stock", lambda trial: trial.backend != "stock")
+    monkeypatch.setattr(choice, "winners", lambda *args, **kwargs: rank(*args, **kwargs)[forced[0] :][:1])
 
     def check(call, intercept):
         torch.manual_seed(0)

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 
 import amdtune
 from amdtune.cache import Trial
-from amdtune.intercept.frame import Decision
+from amdtune.choice import FASTEST, Choice
+from amdtune.forms import overhead
+from amdtune.intercept.tally import Tally
 from amdtune.ops import OPS, Call, describe
-from amdtune.scope.costs import Stays
-from amdtune.scope.report import Tally
+from amdtune.scope.report import report_of
 from tests.fakes import only_row
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
@@ -50,12 +51,13 @@ def test_the_report_names_a_net_loss_and_its_remedy():
 )
 def test_the_report_tells_how_sure_it_is_of_the_slower_side(monkeypatch, kernel_ms, stock_ms, says):
     """A stay of 10 ms, of which 1 went to intercepting."""
-    monkeypatch.setattr(Stays, "time_intercepting", lambda *_: 1e-3)
+    monkeypatch.setattr(overhead, "time_intercepting", lambda *_: 1e-3)
     call, seconds = Call("linear", "cuda", describe(OPS["linear"], (x, w, None)).args), kernel_ms / 1e3
     tally = Tally()
-    tally.add({Decision(call, Trial("fake", "a", time=seconds, device_time=seconds, stock_time=stock_ms / 1e3)): 1})
-    tally.stays = Stays(function_calls=1, seconds=10e-3)
-    assert re.findall("is host-bound|may be a net loss|hidden behind", str(tally.report([]))) == [says]
+    winner = Trial("fake", "a", time=seconds, device_time=seconds, stock_time=stock_ms / 1e3)
+    tally.add_choices([(Choice(call, FASTEST, winner), 1)])
+    tally.add_time(function_calls=1, dispatch_calls=0, seconds=10e-3, warm=False)
+    assert re.findall("is host-bound|may be a net loss|hidden behind", str(report_of(tally, []))) == [says]
 
 
 def test_the_report_says_why_a_call_is_untuned():

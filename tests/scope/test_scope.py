@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import amdtune
 from amdtune import _private
-from amdtune.intercept.frame import CURRENT
+from amdtune.intercept.stay import CURRENT
 from tests.fakes import only_row, run_python
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
@@ -43,7 +43,7 @@ def test_a_repeated_call_takes_its_route(fakes, intercept):
         with amdtune.tuned(intercept=intercept):
             for _ in range(3):
                 F.linear(x.clone(), w)
-            assert CURRENT.get().sights == expected_sights
+            assert CURRENT.get().first_calls == expected_sights
 
 
 def test_importing_patches_nothing_and_loads_no_backend():

@@ -1,4 +1,4 @@
-"""A stand-in for a native backend that really ends its process, and the self-test's worker with it plugged in.
+"""A stand-in for a native backend that really ends its process.
 
 BRITTLE names the ways in which it misbehaves. Each child adds a line to the file that BRITTLE_STARTS names.
 """
@@ -58,11 +58,8 @@ def candidates(op, args):
     return [Candidate.of(kernel, "rocblas", kernel.__name__, version()) for kernel in (*chosen, sound)]
 
 
-if __name__ == "__main__":
-    from amdtune.offline import selftest
-
+def plug_into_worker():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with Path(os.environ["BRITTLE_STARTS"]).open("a") as starts:
         print("started", file=starts)
     sys.modules["amdtune.backends.rocblas"] = sys.modules[__name__]
-    selftest.main()

@@ -17,12 +17,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import amdtune
 from amdtune import _private
-from amdtune.backends import Candidate
-from amdtune.cache import Check, Trial, results_at
-from amdtune.ops import OPS, describe
+from amdtune.backends import Candidate, registry
+from amdtune.cache import results_at
+from amdtune.ops import OPS
 from amdtune.ops.switches import DETERMINISTIC
-from amdtune.tuning import Budget, Job, Limits, tuner
-from amdtune.tuning.choose import winners
+from amdtune.tuning import tune as tuning
 from amdtune.tuning.timing import Timing
 from tests.fakes import only_row, trial_of
 
@@ -202,14 +201,6 @@ def test_a_winner_needs_a_margin_with_host_time_counted(fakes, cost, host, winne
     assert tune().backend == winner
 
 
-@pytest.mark.parametrize(("device_time", "wins"), [(5.4e-6, True), (5.9e-6, False)])
-def test_in_a_graph_a_winner_needs_only_the_margin_in_device_time(device_time, wins):
-    times = {"time": 20e-6, "host_time": 20e-6, "stock_time": 12e-6, "stock_device_time": 6e-6}
-    trial = Trial("fake", "a", device_time=device_time, checks=(Check(0, 1, 0),), **times)
-    assert not winners([trial], Limits(), [])
-    assert bool(winners([trial], Limits(replayed=True), [])) == wins
-
-
 def test_equal_candidates_go_by_name_despite_jitter(fakes):
     for name, jitter in [("b", [0.495, 0.5, 0.49]), ("a", [0.5, 0.51, 0.5])]:
         fakes.add(name=name, cost=itertools.cycle(jitter).__next__)
@@ -275,17 +266,17 @@ def test_rivals_compile_side_by_side_for_both_sizes(fakes, results, monkeypatch)
     together, rows_built = threading.Barrier(2, timeout=20), []
 
     def build(_, x, *__):
-        together.wait()
+        if len(rows_built) < 4:
+            together.wait()
         rows_built.append(len(x))
         return fake
 
     fake, rivals = fakes.add(), [Candidate("fake", name, "", build, compiles=True) for name in "ab"]
-    monkeypatch.setattr(tuner, "offers", lambda backend, *_: (rivals if backend == "fake" else [], None))
+    monkeypatch.setattr(registry, "offers", lambda backend, *_: (rivals if backend == "fake" else [], None))
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    job = Job(describe(OPS["linear"], (x, w, b)), (x, w, b), results_at(results), Limits(frozenset(["fake"])))
-    job.tune(Budget())
-    assert rows_built == [40, 40, 63, 63]
-    assert all(job.entry.trials[rival.identity].time for rival in rivals)
+    row = tune(backends=["fake"])
+    assert rows_built == [40, 40, 63, 63, 40]  # the last is the winner's, for dispatch
+    assert all(trial_of(row, rival.name).time for rival in rivals)
 
 
 def test_attention_lengths_share_buckets(fakes, results):
@@ -415,7 +406,7 @@ def test_progress_goes_to_a_terminal_and_to_the_log(fakes, monkeypatch, caplog, 
     stderr = io.StringIO()
     stderr.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stderr)
-    monkeypatch.setattr(tuner, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(tuning, "_QUIET_SECONDS", 0)
     fakes.add()
     with caplog.at_level(logging.INFO, "amdtune"):
         tune()

@@ -10,16 +10,14 @@ import torch.nn.functional as F
 
 import amdtune
 from amdtune.backends import registry
-from amdtune.backends.selftest import child, journal
-from amdtune.backends.selftest.journal import Record
 from amdtune.cli import main
-from amdtune.tuning import timing
+from amdtune.tuning import timing, worker
+from amdtune.tuning.selftest import examine, gate
+from amdtune.tuning.selftest.findings import Findings
 from amdtune.tuning.timing import Timing
 from tests.fakes import only_row, run_python, trial_of
-from tests.pretend import CPU, forget_backends
+from tests.pretend import CPU, forget_backends, pass_self_test
 from tests.tuning import brittle
-
-PASSED = [Record("passed", "gelu", "sound", "float32"), Record("finished")]
 
 
 @pytest.fixture
@@ -28,7 +26,8 @@ def misbehave(pretend_gpu, monkeypatch, tmp_path):
     pretend_gpu(brittle)
     monkeypatch.setattr(brittle, "version", lambda: "1")
     monkeypatch.setitem(sys.modules, "amdtune.backends.rocblas", brittle)
-    monkeypatch.setattr(child, "WORKER", brittle.__name__)
+    plugging_in = f"import {brittle.__name__} as brittle; brittle.plug_into_worker(); serve(replies)"
+    monkeypatch.setattr(worker, "STARTUP", worker.STARTUP.replace("serve(replies)", plugging_in))
     (starts := tmp_path / "starts").touch()
     monkeypatch.setenv("BRITTLE_STARTS", str(starts))
     brittle.calls.clear()
@@ -53,13 +52,12 @@ def held_test(misbehave, monkeypatch):
     release = threading.Event()
     release.starts = 0
 
-    def complete(path, *_):
+    def held(path, backend, device, cases, **_):
         release.starts += 1
         assert release.wait(60)
-        for record in PASSED:
-            journal.append(path, record)
+        pass_self_test(path, backend, cases, "sound")
 
-    monkeypatch.setattr(child, "complete", complete)
+    monkeypatch.setattr(examine, "examine", held)
     yield release
     release.set()
 
@@ -88,7 +86,7 @@ def test_a_crash_costs_those_candidates_and_one_warning_and_is_remembered(misbeh
     assert children() == 2
     monkeypatch.setattr(brittle, "version", lambda: "2")
     forget_backends()
-    assert registry.untested("rocblas", CPU)
+    assert gate.untested("rocblas", CPU)
 
 
 def test_a_broken_package_is_a_reason_until_the_command_tests_it_anew(misbehave, capsys):
@@ -113,14 +111,14 @@ def test_a_lack_of_memory_is_not_remembered(misbehave):
     with pytest.warns(UserWarning, match="out of memory"):
         assert tuned_gelu().backend == "stock"
     forget_backends()
-    assert registry.untested("rocblas", CPU)
+    assert gate.untested("rocblas", CPU)
 
 
 def test_a_slow_test_keeps_to_the_budget_and_its_candidates_join_later(held_test):
     began = time.monotonic()
     rows = [tuned_gelu(width, budget=1) for width in (8, 16, 24, 32)]
     assert time.monotonic() - began < 10  # the test is held for 60 s, and would get 30 with a large budget
-    assert all(trial_of(row, "").reason == registry.UNTESTED for row in rows)
+    assert all(trial_of(row, "").reason == gate.UNTESTED for row in rows)
     assert not brittle.calls
     changed = threading.Event()
     registry.on_change.append(changed.set)
@@ -148,46 +146,36 @@ def test_a_scope_that_may_not_tune_starts_no_test(held_test, policy):
 def test_a_stored_winner_needs_no_test_unless_it_has_to_be_built(held_test, builds, monkeypatch):
     held_test.set()
     tuned_gelu()
-    registry.gate_of("rocblas", CPU).path.unlink()  # the results file has moved to another machine of this kind
+    gate.gate_of("rocblas", CPU).path.unlink()  # the results file has moved to another machine of this kind
     forget_backends()
     held_test.clear()
     monkeypatch.setattr(brittle, "BUILDS", builds)
     assert tuned_gelu(budget=50).backend == ("stock" if builds else "rocblas")
     held_test.set()
-    assert registry.gate_of("rocblas", CPU).wait(60) == builds
+    assert gate.gate_of("rocblas", CPU).wait(60) == builds
     assert held_test.starts == 1 + builds
 
 
-def test_a_damaged_journal_is_no_verdict(misbehave):
-    path = registry.gate_of("rocblas", CPU).path
-    path.parent.mkdir(parents=True)
-    path.write_bytes(b'\xff\xfe\n[1]\n{"state":"fini')
-    assert registry.untested("rocblas", CPU)
-    for record in PASSED:
-        journal.append(path, record)
-    assert journal.read(path) == PASSED
+def test_a_damaged_file_is_no_finding(misbehave):
+    test = gate.gate_of("rocblas", CPU)
+    test.path.parent.mkdir(parents=True)
+    test.path.write_bytes(b'\xff\xfe\n[1]\n{"format":1,"ke')
+    assert gate.untested("rocblas", CPU)
+    pass_self_test(test.path, "rocblas", test.cases, "sound")
+    assert Findings.read(test.path).done == set(map(str, test.cases))
+    assert not gate.untested("rocblas", CPU)
 
 
-def test_the_command_names_what_failed_and_ends_a_hang(misbehave, capsys, monkeypatch):
+def test_the_command_names_what_failed_and_ends_a_hang(misbehave, capsys):
     misbehave("hangs wrong")
-    wait = child._wait
-
-    def impatient_once_it_hangs(process, path, seconds):
-        while process.poll() is None and [r.family for r in journal.read(path)[-1:] if r.state == "started"] != [
-            "hangs"
-        ]:
-            time.sleep(0.05)
-        return wait(process, path, seconds)
-
-    monkeypatch.setattr(child, "_wait", impatient_once_it_hangs)
     options = ["--backend=rocblas", "--backend=aiter", "--dtype=float32", "--timeout=0.2"]
     assert main(["selftest", "--device=cpu", *options]) == 1
     out = capsys.readouterr().out
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()]
     assert ["rocblas", "gelu", "2", "2", "2", "1", "FAILED"] in rows
     assert ["aiter", "", "", "", "", "", "not run: it needs a GPU"] in rows
-    assert "- rocblas gelu hangs exact float32: it made no progress in 0.2 s" in out
-    assert registry.untested("rocblas", CPU)  # a part of the cases is no verdict
+    assert "- rocblas gelu hangs tanh float32: it made no progress in 0.2 s" in out
+    assert gate.untested("rocblas", CPU)  # a part of the cases is no verdict
 
 
 def test_the_command_tests_the_torch_backend(capsys):

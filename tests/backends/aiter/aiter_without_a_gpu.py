@@ -21,11 +21,11 @@ from triton.backends.compiler import GPUTarget
 from amdtune.backends import aiter, own_kernels
 from amdtune.backends.aiter import release
 from amdtune.kernels.chip import amd_chip
-from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops import OPS
 from amdtune.ops.cases import Case, spec
 from amdtune.ops.cases import cases as cases_in
+from amdtune.tuning.selftest.examine import cases_for
+from tests.contract import sample_of, verify
 
 CPU = torch.device("cpu")
 HALF = "float16"  # the interpreter's bf16 arithmetic is wrong

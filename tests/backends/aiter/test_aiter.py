@@ -16,12 +16,12 @@ from amdtune.backends.aiter import release
 from amdtune.backends.aiter.release import Function, Release
 from amdtune.backends.ck import through_aiter
 from amdtune.kernels.chip import amd_chip
-from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops import OPS
 from amdtune.ops.cases import Case, cases, spec
+from amdtune.tuning.selftest.examine import cases_for
 from tests.backends.aiter import aiter_stand_in
 from tests.backends.aiter.installed_aiter import FOLDERS
+from tests.contract import sample_of, verify
 from tests.fakes import ROOT
 from tests.pretend import CPU
 
@@ -182,7 +182,6 @@ def test_the_package_is_told_apart_without_importing_it(files, reason, pretend_g
     for module in (aiter, ck):
         monkeypatch.setattr(module, "why_not_rocm", lambda _: None)
         monkeypatch.setattr(module, "chip_of", lambda device: amd_chip(device, "gfx942", 304))
-    monkeypatch.setattr(registry, "Gate", lambda *_: None)
     monkeypatch.setattr(ck.toolchain, "find", lambda: "hipcc was not found")
     found = registry.why_unusable("aiter", CPU)
     assert reason in found if reason else found is None

@@ -8,20 +8,19 @@ import torch.nn.functional as F
 
 import amdtune
 from amdtune import _private
-from amdtune.backends import hipblaslt, qualify, registry, rocblas
+from amdtune.backends import hipblaslt, rocblas
 from amdtune.backends.blas import lt, roc
 from amdtune.backends.blas.lt_api import HipApi
 from amdtune.backends.blas.problem import problem_of
-from amdtune.backends.selftest import journal
-from amdtune.backends.selftest.journal import Record
-from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops.cases import Case, cases, spec
-from amdtune.tuning import timing
+from amdtune.tuning import qualify, timing
+from amdtune.tuning.selftest import gate
+from amdtune.tuning.selftest.examine import cases_for
 from amdtune.tuning.timing import Timing
 from tests.backends.blas.blas_stand_ins import HipBlasLt, RocBlas
+from tests.contract import sample_of, verify
 from tests.fakes import only_row
-from tests.pretend import CPU
+from tests.pretend import CPU, pass_self_test
 
 T = "float16"
 CASES = [
@@ -59,10 +58,8 @@ only_rocblas = pytest.mark.parametrize("library", [rocblas], indirect=True, ids=
 @pytest.fixture
 def racing(library, monkeypatch):
     """Past its self-test, with a timer by which solution 7 is the fastest, and its neighbours next."""
-    path = registry.gate_of(library.name, CPU).path
-    path.parent.mkdir(parents=True)
-    for record in (Record("passed", "linear", "solution", "float32"), Record("finished")):
-        journal.append(path, record)
+    test = gate.gate_of(library.name, CPU)
+    pass_self_test(test.path, library.name, test.cases, "solution")
 
     def timer(run):
         before = len(library.launches)

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
-from amdtune.backends import hipblaslt, offers, own_kernels, qualify, registry
+from amdtune.backends import hipblaslt, offers, own_kernels
 from amdtune.kernels.chip import chip_of
-from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops.cases import Case, cases, spec
-from amdtune.tuning import timing
+from amdtune.tuning import qualify, timing
+from amdtune.tuning.selftest import gate
+from amdtune.tuning.selftest.examine import cases_for
 from amdtune.tuning.timing import Timing
+from tests.contract import sample_of, verify
 from tests.fakes import only_row
 
 pytestmark = pytest.mark.gpu
@@ -100,7 +101,7 @@ def test_it_passes_its_self_test_then_races_and_serves_its_bucket(device, monkey
     x, weight, bias = sample_of(LINEAR, device).args
     with amdtune.tuned(backends=["hipblaslt"]) as scope:
         F.linear(x, weight, bias)
-    assert not registry.gate_of("hipblaslt", device).verdict().losses
+    assert not gate.gate_of("hipblaslt", device).findings().losses
     assert only_row(scope).backend == "hipblaslt"
     assert sum(trial.backend == "hipblaslt" and bool(trial.time) for trial in only_row(scope).trials) <= qualify.PLACES
 

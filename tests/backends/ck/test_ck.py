@@ -14,9 +14,9 @@ from amdtune.backends import ck
 from amdtune.backends.ck import toolchain
 from amdtune.backends.ck.binding import Binding
 from amdtune.kernels import libraries
-from amdtune.offline.contract import sample_of, verify
-from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops.cases import Case, spec
+from amdtune.tuning.selftest.examine import cases_for
+from tests.contract import sample_of, verify
 from tests.pretend import CPU
 
 DTYPES = torch.float16, torch.bfloat16, torch.float32

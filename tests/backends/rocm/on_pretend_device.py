@@ -17,11 +17,11 @@ from amdtune import _private
 from amdtune.backends import own_kernels
 from amdtune.kernels import libraries
 from amdtune.kernels.chip import amd_chip
-from amdtune.offline.selftest_cases import cases_for
 from amdtune.ops import OPS, TensorSpec
 from amdtune.ops.cases import Case, spec
 from amdtune.ops.cases import cases as cases_in
 from amdtune.ops.spec import DTYPES, scalar_value
+from amdtune.tuning.selftest.examine import cases_for
 
 CPU = torch.device("cpu")
 STREAM = 0x7F00_1234_5678

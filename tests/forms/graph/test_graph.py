@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import amdtune
-from amdtune.scope.graph import graphs
-from amdtune.scope.graph.state import State
+from amdtune.forms.graph import form as graphs
+from amdtune.forms.graph.state import State
 from amdtune.tuning import timing
 
 SETTLE = 14
@@ -18,8 +18,7 @@ SETTLE = 14
 @pytest.fixture(autouse=True)
 def graphs_win(monkeypatch, fakes):
     def time_whole_call(run):
-        result = run()
-        return result, 0.1 if isinstance(result, graphs.Outcome) else 1.0
+        return run(), 0.1 if isinstance(run.func.__self__, graphs.Graph) else 1.0
 
     monkeypatch.setattr(timing, "time_whole_call", time_whole_call)
     with torch.no_grad():

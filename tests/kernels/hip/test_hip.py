@@ -15,8 +15,8 @@ import torch
 from amdtune.backends import hip
 from amdtune.kernels.chip import amd_chip
 from amdtune.kernels.hip import plans, runtime
-from amdtune.offline.contract import sample_of, verify
 from amdtune.ops.cases import cases
+from tests.contract import sample_of, verify
 
 CPU = torch.device("cpu")
 CASES = [case for dtype in ("bfloat16", "float16", "float32") for case in cases(dtype) if case.op in hip._KERNELS]

@@ -10,7 +10,7 @@ import torch
 
 from amdtune import _private
 from amdtune.backends import explain
-from amdtune.scope.graph.hazards import Hazards
+from amdtune.forms.graph.hazards import Hazards
 from amdtune.tuning.race import is_out_of_memory
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from amdtune import _private
-from amdtune.scope.arguments import Arguments
-from amdtune.scope.graph.capture import Capture
-from amdtune.scope.graph.hazards import storage_of
-from amdtune.scope.graph.state import State
+from amdtune.forms.arguments import Arguments
+from amdtune.forms.graph.capture import Capture
+from amdtune.forms.graph.hazards import storage_of
+from amdtune.forms.graph.state import State
 
 _PLAIN_VALUES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 
@@ -154,15 +154,14 @@ class Replay:
         if _private.count_function_modes() or _private.count_dispatch_modes():
             return False
         tensors = arguments.tensors
-        with _private.without_function_modes():
-            return (
-                (arguments.structure, arguments.values) == self._scalars
-                and self._same_tensors(*tensors)
-                and all(map(operator.is_, arguments.objects, self._objects))
-                and self.finds_in_place(tensors)
-                and not (torch.cuda.is_current_stream_capturing() or self.would_miss_a_write(tensors))
-                and self.is_current()
-            )
+        return (
+            (arguments.structure, arguments.values) == self._scalars
+            and self._same_tensors(*tensors)
+            and all(map(operator.is_, arguments.objects, self._objects))
+            and self.finds_in_place(tensors)
+            and not (torch.cuda.is_current_stream_capturing() or self.would_miss_a_write(tensors))
+            and self.is_current()
+        )
 
     def finds_in_place(self, tensors: Sequence[Tensor]) -> bool:
         return [tensors[place].data_ptr() for place in self.inputs.pinned] == self.inputs.addresses

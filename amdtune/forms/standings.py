@@ -1,11 +1,7 @@
-"""The race between the forms of a whole call. Each of the user's own calls gives one measurement."""
+"""How the forms of a whole call stand, by name. Each of the user's own calls gives one measurement."""
 
 from collections import Counter
 from collections.abc import Sequence
-
-from amdtune.scope.entry import Form
-
-STOCK_FORM = Form(intercepts=False)
 
 _MARGIN = 1.02  # by which a form must beat a plainer one
 _CLEAR_LOSS = 1.25
@@ -13,40 +9,40 @@ _SCREENING_CALLS, _FINAL_CALLS = 2, 5
 _MOST_UNMEASURED = 8  # calls of a form that went to tuning or capturing, before it is given up
 
 
-class Contest:
-    def __init__(self, forms: Sequence[Form]) -> None:
-        """`forms` are in order of plainness."""
+class Standings:
+    def __init__(self, forms: Sequence[str], notes: list[str]) -> None:
+        """`forms` are in order of plainness. The reason for a withdrawal goes to `notes`."""
         self.forms = list(forms)
-        self.notes: list[str] = []
-        self._seconds: dict[Form, list[float]] = {form: [] for form in forms}
-        self._unmeasured: Counter[Form] = Counter()
+        self._notes = notes
+        self._seconds: dict[str, list[float]] = {form: [] for form in forms}
+        self._unmeasured: Counter[str] = Counter()
 
     @property
     def times(self) -> dict[str, float]:
         """Each form's least, as noise only ever adds time."""
-        return {form.name: min(seconds) for form, seconds in self._seconds.items() if seconds}
+        return {form: min(seconds) for form, seconds in self._seconds.items() if seconds}
 
     @property
-    def winner(self) -> Form | None:
+    def winner(self) -> str | None:
         return self.forms[0] if len(self.forms) == 1 else None
 
-    def next_form(self) -> Form:
+    def next_form(self) -> str:
         return min(reversed(self.forms), key=lambda form: len(self._seconds[form]))
 
-    def record(self, form: Form, seconds: float | None, steady: bool = True) -> None:
+    def record(self, form: str, seconds: float | None, steady: bool = True) -> None:
         """None is a call that measured nothing. One that is not `steady` met new shapes; it counts if all do."""
         if seconds is not None and (steady or self._unmeasured[form] >= 2):
             self._seconds[form].append(max(seconds, 1e-9))
         else:
             self._unmeasured[form] += 1
             if self._unmeasured[form] >= _MOST_UNMEASURED and not self._seconds[form]:
-                self.withdraw(form, f"{form.name} was never measured, as no call came twice")
+                self.withdraw(form, f"{form} was never measured, as no call came twice")
         self._narrow()
 
-    def withdraw(self, form: Form, reason: str) -> None:
+    def withdraw(self, form: str, reason: str) -> None:
         if form in self.forms and len(self.forms) > 1:
             self.forms.remove(form)
-            self.notes = list(dict.fromkeys([*self.notes, reason]))
+            self._notes.append(reason)
             self._narrow()
 
     def _narrow(self) -> None:

@@ -1,23 +1,28 @@
-"""The graphs of one callable: when to run eagerly, when to capture, and when to replay."""
+"""The call is replayed as a graph: when to run eagerly, when to capture, and when to replay."""
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from amdtune import _private
+from amdtune.forms.arguments import Arguments
+from amdtune.forms.form import Form, Function, Outcome, channels_last_may_flow, run_in
+from amdtune.forms.graph.capture import Capture, Ruined
+from amdtune.forms.graph.hazards import storage_of
+from amdtune.forms.graph.rehearse import rehearse
+from amdtune.forms.graph.replay import Inputs, Outputs, Replay, can_copy, devices, shares_memory
+from amdtune.forms.graph.state import State
+from amdtune.intercept import switch
+from amdtune.intercept.enter import enclosing
 from amdtune.intercept.modes import DispatchMode, FunctionMode
-from amdtune.intercept.rehearsal import prepare_for_capture
-from amdtune.scope.arguments import Arguments
-from amdtune.scope.entry import Entry, Form
-from amdtune.scope.graph.capture import Capture, Ruined
-from amdtune.scope.graph.hazards import storage_of
-from amdtune.scope.graph.replay import Inputs, Outputs, Replay, can_copy, devices, shares_memory
-from amdtune.scope.graph.state import State
+from amdtune.intercept.resolve import MET_IN_CAPTURE
+from amdtune.intercept.stay import Owner, Stay
+from amdtune.ops import Call
 
 MAX_GRAPHS = 64  # in the process
 MAX_MEMORY_SHARE = 0.25  # of a device's memory, for all graphs together
@@ -29,24 +34,15 @@ _capturing = threading.Lock()
 _memory: weakref.WeakKeyDictionary[Replay, int] = weakref.WeakKeyDictionary()
 
 
-class NoGraph(NamedTuple):
-    reason: str
-
-
-class Outcome(NamedTuple):
-    result: Any
-    trouble: NoGraph | bool  # True if this call was no plain replay; NoGraph if none ever will be
-
-
 @dataclass
 class _Slot:
-    """One exact signature in one form."""
+    """One exact signature."""
 
     addresses: list[int | None]  # of the arguments; None once one has moved
     replay: Replay | None = None
     warm: bool = False
     wasted: int = 0
-    tuned_for_capture: set[Hashable] = field(default_factory=set)
+    rehearsed: set[Call] = field(default_factory=set)
 
     def drop_graph(self) -> None:
         if self.replay:
@@ -54,26 +50,43 @@ class _Slot:
         self.replay = None
 
 
-class Graphs:
-    def __init__(self, function: Callable[..., Any], run: Callable[[Form, Any, Any], tuple[Any, Entry]]) -> None:
-        self._function, self._run = function, run
+class Graph(Form):
+    rank = 2
+
+    def __init__(self, channels_last: bool = False) -> None:
+        self.channels_last, self.name = channels_last, "graph" + "+channels_last" * channels_last
         self._slots: dict[tuple[Hashable, ...], _Slot] = {}
-        self.last_replayed: weakref.ref[Replay] | None = None
+        self._last_replayed: Callable[[], Replay | None] = lambda: None
 
-    def keep_only(self, form: Form) -> None:
-        self._slots = {key: slot for key, slot in self._slots.items() if key[0] == form}
+    @classmethod
+    def entrants(cls, scope: Owner, first: Stay, device: torch.device) -> Iterator[Form | str]:
+        if scope.policy.graph and device.type != "cuda":
+            yield "no graph: the call runs on the CPU"
+        elif scope.policy.graph:
+            yield cls()
+            if channels_last_may_flow(first):
+                yield cls(channels_last=True)
 
-    def call(self, form: Form, arguments: Arguments) -> Outcome:
+    def shortcut(self, arguments: Arguments) -> Callable[[Function, Arguments], Any] | None:
+        replay = self._last_replayed()
+        if replay and replay.repeats(arguments) and not switch.is_off():
+            return lambda _, arguments: replay(arguments.tensors)
+        return None
+
+    def release(self) -> None:
+        self._slots = {}
+
+    def run(self, scope: Owner, function: Function, arguments: Arguments) -> Outcome:
         tensors = arguments.tensors
         if _is_observed() or torch.cuda.is_current_stream_capturing():
-            return self._eager(form, arguments)
+            return self._eager(scope, function, arguments)
         with _private.without_function_modes():
             if not all(
                 type(t) in (Tensor, torch.nn.Parameter) and t.is_cuda and t.layout is torch.strided for t in tensors
             ):
                 slot = None
             else:
-                slot = self._slot(form, arguments)
+                slot = self._slot(arguments)
                 replay = slot.replay
                 if replay and not replay.is_current():
                     slot.drop_graph()
@@ -81,30 +94,31 @@ class Graphs:
                 elif replay and not replay.finds_in_place(tensors):
                     slot.drop_graph()
                 elif replay and not replay.would_miss_a_write(tensors):
-                    self.last_replayed = weakref.ref(replay)
-                    return Outcome(replay(tensors), False)
+                    self._last_replayed = weakref.ref(replay)
+                    return Outcome(replay(tensors))
                 slot.addresses = [
                     at if at == t.data_ptr() else None for at, t in zip(slot.addresses, tensors, strict=True)
                 ]
         if slot is None:
-            return self._eager(form, arguments, "an argument is a tensor on the CPU, or not a plain one")
+            return self._eager(scope, function, arguments, "an argument is a tensor on the CPU, or not a plain one")
         if slot.wasted >= _MOST_WASTED_CAPTURES:
-            return self._eager(form, arguments, "its weights, or the Python state that it reads, keep changing")
+            return self._eager(
+                scope, function, arguments, "its weights, or the Python state that it reads, keep changing"
+            )
         if not slot.warm:
-            return self._warm_up(form, arguments, slot)
+            return self._warm_up(scope, function, arguments, slot)
         if slot.replay or not _capturing.acquire(blocking=False):
-            return self._eager(form, arguments)
+            return self._eager(scope, function, arguments)
         try:
-            return self._capture(form, arguments, slot)
+            return self._capture(scope, function, arguments, slot)
         finally:
             _capturing.release()
 
-    def _slot(self, form: Form, arguments: Arguments) -> _Slot:
+    def _slot(self, arguments: Arguments) -> _Slot:
         """All that a graph has built in: sizes, strides, values and objects."""
         tensors = arguments.tensors
         names = list(map(id, tensors))
         key = (
-            form,
             *arguments.structure,
             *arguments.values,
             *map(id, arguments.objects),
@@ -121,31 +135,34 @@ class Graphs:
             slot = self._slots[key] = _Slot([tensor.data_ptr() for tensor in tensors])
         return slot
 
-    def _eager(self, form: Form, arguments: Arguments, reason: str | None = None) -> Outcome:
-        result = self._run(form._replace(graph=False), arguments.args, arguments.kwargs)[0]
-        return Outcome(result, NoGraph(reason) if reason else True)
+    def _eager(self, scope: Owner, function: Function, arguments: Arguments, reason: str | None = None) -> Outcome:
+        stay = Stay(scope, enclosing(), channels_last=self.channels_last)
+        return _no_replay(run_in(stay, function, arguments.args, arguments.kwargs).result, reason)
 
-    def _warm_up(self, form: Form, arguments: Arguments, slot: _Slot) -> Outcome:
+    def _stay(self, scope: Owner) -> Stay:
+        return Stay(scope, enclosing(), channels_last=self.channels_last, graph=True)
+
+    def _warm_up(self, scope: Owner, function: Function, arguments: Arguments, slot: _Slot) -> Outcome:
         """An eager call with the winners that the graph will hold. It compiles them, and libraries set up."""
-        result = self._run(form, arguments.args, arguments.kwargs)[0]
+        result = run_in(self._stay(scope), function, arguments.args, arguments.kwargs).result
         with _private.without_function_modes():
             after = Arguments(arguments.args, arguments.kwargs)
         same = after.structure == arguments.structure and after.values == arguments.values
         if not (same and list(map(id, after.tensors)) == list(map(id, arguments.tensors))):
-            return Outcome(result, NoGraph("it changes a list or dict that it is given"))
+            return _no_replay(result, "it changes a list or dict that it is given")
         slot.warm = True
-        return Outcome(result, True)
+        return _no_replay(result)
 
-    def _capture(self, form: Form, arguments: Arguments, slot: _Slot) -> Outcome:
+    def _capture(self, scope: Owner, function: Function, arguments: Arguments, slot: _Slot) -> Outcome:
         tensors = arguments.tensors
         device = tensors[0].device if tensors else torch.device("cuda", torch.cuda.current_device())
         allowance = MAX_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory - sum(_memory.values())
         if len(_memory) >= MAX_GRAPHS or allowance <= 0:
-            return self._eager(form, arguments, "the process holds as many graphs as it may")
+            return self._eager(scope, function, arguments, "the process holds as many graphs as it may")
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return self._eager(form, arguments, "it needs gradients")
+            return self._eager(scope, function, arguments, "it needs gradients")
         with _private.without_function_modes():
-            before = State(self._function, arguments.objects)
+            before = State(function, arguments.objects)
             held = {storage_of(t) for t in before.tensors.values() if _private.has_plain_memory(t)}
             pinned = [
                 at is not None or not can_copy(tensor) or shares_memory(tensors, [place], held)
@@ -153,11 +170,11 @@ class Graphs:
             ]
             inputs = Inputs(arguments, pinned)
             args, kwargs = inputs.substituted((arguments.args, arguments.kwargs))
-        capture, reserved = Capture(device), torch.cuda.memory_reserved(device)
+        stay, capture, reserved = self._stay(scope), Capture(device), torch.cuda.memory_reserved(device)
         try:
             with devices[device.index].lock, torch.cuda.device(device):
                 devices[device.index].follow_last_replay(device.index)
-                result, entry = capture.run(lambda: self._run(form, args, kwargs))
+                result = capture.run(lambda: run_in(stay, function, args, kwargs).result)
         except Ruined as failure:
             reason = f"capture failed ({failure})"
         except BaseException:
@@ -168,16 +185,20 @@ class Graphs:
             with _private.without_function_modes():
                 _write_back(inputs, tensors)
                 outputs = Outputs(result, arguments, inputs, before, list(capture.hazards.outside))
-                after = State(self._function, arguments.objects)
+                after = State(function, arguments.objects)
                 replay = Replay(capture, arguments, inputs, outputs, before, after)
                 result = outputs.make(tensors)
             obstacle = capture.reason or before.change_that_replay_would_lose(after) or outputs.obstacle
             if not obstacle and (size > allowance or replay.outlived_a_tensor):
                 obstacle = "it would hold too much memory" if size > allowance else "it frees a tensor that it reads"
-            if not obstacle and not _tune_calls_met_in_capture(entry, device, slot):
+            if not obstacle and not _rehearse_new_calls(stay, device, slot):
                 slot.replay, _memory[replay] = replay, size
-            return Outcome(result, NoGraph(obstacle) if obstacle else True)
-        return self._eager(form, arguments, reason)
+            return _no_replay(result, obstacle)
+        return self._eager(scope, function, arguments, reason)
+
+
+def _no_replay(result: Any, obstacle: str | None = None) -> Outcome:
+    return Outcome(result, prepared=True, refusal=obstacle and f"no graph: {obstacle}")
 
 
 def _write_back(inputs: Inputs, tensors: list[Tensor]) -> None:
@@ -194,8 +215,7 @@ def _is_observed() -> bool:
     return not all(type(mode) in (FunctionMode, DispatchMode) or _private.only_sets_device(mode) for mode in modes)
 
 
-def _tune_calls_met_in_capture(entry: Entry, device: torch.device, slot: _Slot) -> bool:
-    """Models take other paths under capture. Returns whether another capture would now hold a winner more."""
-    calls = {each.call for each in entry.last_counts if each and each.awaits_tuning} - slot.tuned_for_capture
-    slot.tuned_for_capture |= calls
-    return sum(prepare_for_capture(call, device, entry) for call in calls) > 0
+def _rehearse_new_calls(stay: Stay, device: torch.device, slot: _Slot) -> bool:
+    calls = {choice.call for choice, _ in stay.served() if choice.reason == MET_IN_CAPTURE} - slot.rehearsed
+    slot.rehearsed |= calls
+    return rehearse(calls, device, stay)

@@ -1,22 +1,18 @@
 """Holding one candidate to the contract on one case, with no timing."""
 
-import torch
-
-from amdtune.backends import Candidate
 from amdtune.cache import Trial
+from amdtune.choice import is_accurate
 from amdtune.ops import OPS, default_tolerance, describe
-from amdtune.ops.cases import Case
-from amdtune.tuning.choose import is_accurate
 from amdtune.tuning.conform import WrongResult, conformed
 from amdtune.tuning.samples import Sample, random_args
 from amdtune.tuning.watch import Watch
 
 
-def sample_of(case: Case, device: torch.device) -> Sample:
+def sample_of(case, device):
     return Sample(OPS[case.op], random_args(OPS[case.op], case.specs, device), synthetic=True)
 
 
-def verify(candidate: Candidate, op: str, sample: Sample) -> Trial:
+def verify(candidate, op, sample):
     """Run a candidate that accepts the sample. Raises WrongResult, or whatever the candidate raises."""
     kernel = conformed(candidate.build(sample.result, *sample.args), sample.result)
     sample.poison_free_memory()

@@ -1,0 +1,65 @@
+"""What a form is: one way to run a whole call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import torch
+
+from amdtune.forms.arguments import Arguments
+from amdtune.intercept.enter import enter, leave
+from amdtune.intercept.stay import Owner, Stay
+from amdtune.ops import OPS
+
+Function: TypeAlias = Callable[..., Any]
+
+FORMS: list[type["Form"]] = []  # plainest first
+
+
+class Outcome(NamedTuple):
+    result: Any
+    stay: Stay | None = None  # in which the function ran, if it did
+    prepared: bool = False  # the form used this call to get ready, so its time says nothing
+    refusal: str | None = None  # why no form of this class will ever serve such calls
+
+
+class Form(ABC):
+    """An instance serves one function for one signature. It runs the function at most once a call."""
+
+    rank: ClassVar[int]  # a form must beat those of lower rank, which are plainer, by a margin
+    name: str  # stable: results files refer to it
+
+    def __init_subclass__(cls) -> None:
+        FORMS.append(cls)
+        FORMS.sort(key=lambda form: form.rank)
+
+    @classmethod
+    @abstractmethod
+    def entrants(cls, scope: Owner, first: Stay, device: torch.device) -> Iterator["Form | str"]:
+        """Those worth a race, going by the first call, which was intercepted. Text is a note for the report."""
+
+    @abstractmethod
+    def run(self, scope: Owner, function: Function, arguments: Arguments) -> Outcome: ...
+
+    def shortcut(self, arguments: Arguments) -> Callable[[Function, Arguments], Any] | None:
+        """A quicker way for a call outside any other scope, once this form has won and run.
+
+        After a model has run, all of our code is out of the CPU's caches and ten times slower.
+        """
+        return None
+
+    def release(self) -> None:  # noqa: B027
+        """It has lost: free what it holds."""
+
+
+def run_in(stay: Stay, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+    enter(stay)
+    try:
+        return Outcome(function(*args, **kwargs), stay)
+    finally:
+        leave(stay)
+
+
+def channels_last_may_flow(first: Stay) -> bool:
+    starts = (OPS[choice.call.op].starts_channels_last for choice, _ in first.served())
+    return first.policy.keep_strides is False and any(starts)

@@ -1,0 +1,28 @@
+"""The call runs eagerly, and each op goes to its winner."""
+
+from collections.abc import Iterator
+
+import torch
+
+from amdtune.forms.arguments import Arguments
+from amdtune.forms.form import Form, Function, Outcome, channels_last_may_flow, run_in
+from amdtune.intercept.enter import enclosing
+from amdtune.intercept.stay import Owner, Stay
+
+
+class Intercepted(Form):
+    rank = 1
+
+    def __init__(self, channels_last: bool = False) -> None:
+        self.channels_last, self.name = channels_last, "intercept" + "+channels_last" * channels_last
+
+    @classmethod
+    def entrants(cls, scope: Owner, first: Stay, device: torch.device) -> Iterator[Form]:
+        if any(choice.replaces_stock for choice, _ in first.served()):
+            yield cls()
+        if channels_last_may_flow(first):
+            yield cls(channels_last=True)
+
+    def run(self, scope: Owner, function: Function, arguments: Arguments) -> Outcome:
+        stay = Stay(scope, enclosing(), channels_last=self.channels_last)
+        return run_in(stay, function, arguments.args, arguments.kwargs)

@@ -1,0 +1,83 @@
+"""This checkout against earlier ones, in one process. AMDTUNE_TEST_EARLIER lists their folders, like PATH."""
+
+import contextlib
+import importlib
+import operator
+import os
+import re
+import shutil
+import statistics
+import sys
+import timeit
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import amdtune
+from tests.benchmarks import processes
+from tests.benchmarks.test_interception import CALLS, ROUNDS, calls_on
+from tests.benchmarks.test_models import folder, workload  # noqa: F401
+
+FOLDERS = [Path(each) for each in os.environ.get("AMDTUNE_TEST_EARLIER", "").split(os.pathsep) if each]
+FORMS = {"decorator": {}, "graph": {"graph": True, "keep_strides": False}}
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    """Each package under a name of its own. Its kernels keep their version, so that all share one results file."""
+    if not FOLDERS:
+        pytest.skip("needs AMDTUNE_TEST_EARLIER")
+    root, packages = tmp_path_factory.mktemp("earlier"), {}
+    sys.path.append(str(root))
+    for number, source in enumerate(FOLDERS):
+        name = f"amdtune_{number}"
+        shutil.copytree(source / "amdtune", root / name)
+        for path in (root / name).rglob("*.py"):
+            path.write_text(re.sub(r"\bamdtune(?=\.\w| import )", name, path.read_text("utf-8")), "utf-8")
+        own_kernels = importlib.import_module(f"{name}.backends.own_kernels")
+        own_kernels.kernels = type(sys)("kernels")
+        own_kernels.kernels.__file__ = source / "amdtune/kernels/__init__.py"
+        packages[source.name] = sys.modules[name]
+    return packages
+
+
+@pytest.mark.parametrize("name", calls_on("cpu"))
+@torch.inference_mode()
+def test_a_call(name, earlier, device, benchmark, figures):
+    call = calls_on(device)[name]
+    calls, inside = timeit.Timer(call), contextlib.ExitStack()
+    ours, scopes = amdtune.tuned(), {label: package.tuned() for label, package in earlier.items()}
+    theirs = {label: [] for label in earlier}
+
+    def time_theirs_and_enter():
+        inside.close()
+        for label, scope in scopes.items():
+            with scope:
+                call()
+                theirs[label].append(calls.timeit(CALLS))
+        inside.enter_context(ours)
+        call()
+
+    with inside:
+        benchmark.pedantic(lambda: calls.timeit(CALLS), setup=time_theirs_and_enter, rounds=ROUNDS)
+    ratios = {k: statistics.median(map(operator.truediv, v, benchmark.stats.stats.data)) for k, v in theirs.items()}
+    figures("a call's speed over an earlier checkout's", name, **ratios)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_model(form, workload, earlier, benchmark, figures):  # noqa: F811
+    packages = {"this": amdtune, **earlier}
+    runs = {label: partial(workload.call, workload.settled(each, **FORMS[form])) for label, each in packages.items()}
+    runs["stock"] = workload.stock
+    seconds = {label: [] for label in runs}
+
+    def one_round():
+        for label in sorted(runs, key=lambda label: hash((label, len(seconds["stock"])))):
+            seconds[label].append(processes.timing.time_whole_call(runs[label])[1])
+
+    benchmark.pedantic(one_round, rounds=processes.rounds_for(workload.name))
+    ratios = {k: statistics.median(map(operator.truediv, seconds["stock"], v)) for k, v in seconds.items()}
+    del ratios["stock"]
+    figures(f"{form}: speed-up over stock, by checkout", workload.name, **ratios)
