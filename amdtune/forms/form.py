@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 
 from amdtune.forms.arguments import Arguments
-from amdtune.intercept.enter import enter, leave
+from amdtune.intercept.enter import enclosing, staying
 from amdtune.intercept.stay import Owner, Stay
 from amdtune.ops import OPS
 
@@ -21,6 +21,19 @@ class Outcome(NamedTuple):
     stay: Stay | None = None  # in which the function ran, if it did
     prepared: bool = False  # the form used this call to get ready, so its time says nothing
     refusal: str | None = None  # why no form of this class will ever serve such calls
+
+
+class Invocation(NamedTuple):
+    """One whole call, as the user made it."""
+
+    scope: Owner
+    function: Function
+    arguments: Arguments
+
+    def run(self, **how: bool) -> Outcome:
+        """Eagerly, in a stay with these keywords."""
+        with staying(Stay(self.scope, enclosing(), **how)) as stay:
+            return Outcome(self.function(*self.arguments.args, **self.arguments.kwargs), stay)
 
 
 class Form(ABC):
@@ -39,7 +52,7 @@ class Form(ABC):
         """Those worth a race, going by the first call, which was intercepted. Text is a note for the report."""
 
     @abstractmethod
-    def run(self, scope: Owner, function: Function, arguments: Arguments) -> Outcome: ...
+    def run(self, call: Invocation) -> Outcome: ...
 
     def shortcut(self, arguments: Arguments) -> Callable[[Function, Arguments], Any] | None:
         """A quicker way for a call outside any other scope, once this form has won and run.
@@ -50,14 +63,6 @@ class Form(ABC):
 
     def release(self) -> None:  # noqa: B027
         """It has lost: free what it holds."""
-
-
-def run_in(stay: Stay, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
-    enter(stay)
-    try:
-        return Outcome(function(*args, **kwargs), stay)
-    finally:
-        leave(stay)
 
 
 def channels_last_may_flow(first: Stay) -> bool:

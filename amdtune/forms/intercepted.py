@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from amdtune.forms.arguments import Arguments
-from amdtune.forms.form import Form, Function, Outcome, channels_last_may_flow, run_in
-from amdtune.intercept.enter import enclosing
+from amdtune.forms.form import Form, Invocation, Outcome, channels_last_may_flow
 from amdtune.intercept.stay import Owner, Stay
 
 
@@ -23,6 +21,5 @@ class Intercepted(Form):
         if channels_last_may_flow(first):
             yield cls(channels_last=True)
 
-    def run(self, scope: Owner, function: Function, arguments: Arguments) -> Outcome:
-        stay = Stay(scope, enclosing(), channels_last=self.channels_last)
-        return run_in(stay, function, arguments.args, arguments.kwargs)
+    def run(self, call: Invocation) -> Outcome:
+        return call.run(channels_last=self.channels_last)

@@ -11,7 +11,7 @@ import torch
 from amdtune.cache import Place, Verdict, line_at, machine_of
 from amdtune.forms import overhead
 from amdtune.forms.arguments import Arguments, as_text
-from amdtune.forms.form import FORMS, Form, Function, Outcome, channels_last_may_flow
+from amdtune.forms.form import FORMS, Form, Function, Invocation, Outcome, channels_last_may_flow
 from amdtune.forms.intercepted import Intercepted
 from amdtune.forms.standings import Standings
 from amdtune.intercept.enter import enclosing
@@ -35,9 +35,9 @@ class FormRace:
         self._standings = Standings([], self.notes)
         self._place: Place | None = None  # of the verdict
 
-    def call(self, scope: Owner, function: Function, arguments: Arguments) -> Any:
+    def run(self, call: Invocation) -> Any:
         if form := self.winner:
-            outcome = form.run(scope, function, arguments)
+            outcome = form.run(call)
             if outcome.refusal:  # from now on, the best of the other forms
                 self.notes.append(outcome.refusal)
                 others = [self._forms[name] for name in self._unlike(form) if name in self.times]
@@ -46,21 +46,21 @@ class FormRace:
         if not timing.is_capturing() and self._lock.acquire(blocking=False):
             try:
                 if self.winner is None:
-                    return (self._measure if self._forms else self._first_call)(scope, function, arguments)
+                    return (self._measure if self._forms else self._first_call)(call)
             finally:
                 self._lock.release()
-        return Intercepted().run(scope, function, arguments).result
+        return call.run().result
 
-    def _first_call(self, scope: Owner, function: Function, arguments: Arguments) -> Any:
-        result, first, *_ = Intercepted().run(scope, function, arguments)
+    def _first_call(self, call: Invocation) -> Any:
+        result, first, *_ = call.run()
         assert first is not None
-        device = _device_of(arguments, first)
-        entrants = [each for form in FORMS for each in form.entrants(scope, first, device)]
+        device = _device_of(call.arguments, first)
+        entrants = [each for form in FORMS for each in form.entrants(call.scope, first, device)]
         self.notes += [each for each in entrants if isinstance(each, str)]
         self._forms = {each.name: each for each in entrants if isinstance(each, Form)}
         if len(self._forms) == 1:
             self.notes.append("no candidate beats stock here")
-        self._place = machine_of(device), self._key(scope, first)
+        self._place = machine_of(device), self._key(call.scope, first)
         stored = self._policy.results.verdicts.get(self._place)
         is_tuned = all(choice.winner for choice, _ in first.served())
         if stored and stored.form in self._forms:
@@ -73,11 +73,11 @@ class FormRace:
             self._settle_if_won()
         return result
 
-    def _measure(self, scope: Owner, function: Function, arguments: Arguments) -> Any:
-        standings, budget = self._standings, Stay(scope, enclosing()).budget
+    def _measure(self, call: Invocation) -> Any:
+        standings, budget = self._standings, Stay(call.scope, enclosing()).budget
         form, spent = self._forms[standings.next_form()], budget.spent
         outcome: Outcome
-        outcome, seconds = timing.time_whole_call(partial(form.run, scope, function, arguments))
+        outcome, seconds = timing.time_whole_call(partial(form.run, call))
         if outcome.refusal:
             for name in self._forms.keys() - self._unlike(form):
                 standings.withdraw(name, outcome.refusal)

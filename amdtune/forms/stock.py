@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from amdtune.forms.arguments import Arguments
-from amdtune.forms.form import Form, Function, Outcome, run_in
-from amdtune.intercept.enter import enclosing
+from amdtune.forms.form import Form, Function, Invocation, Outcome
 from amdtune.intercept.stay import CURRENT, Owner, Stay
 
 
@@ -21,8 +20,8 @@ class Stock(Form):
     def entrants(cls, scope: Owner, first: Stay, device: torch.device) -> Iterator[Form]:
         yield cls(scope)
 
-    def run(self, scope: Owner, function: Function, arguments: Arguments) -> Outcome:
-        return run_in(Stay(scope, enclosing(), intercepts=False), function, arguments.args, arguments.kwargs)
+    def run(self, call: Invocation) -> Outcome:
+        return call.run(intercepts=False)
 
     def shortcut(self, arguments: Arguments) -> Callable[[Function, Arguments], Any]:
         return self._run_alone

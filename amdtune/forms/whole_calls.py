@@ -7,10 +7,10 @@ from amdtune import _private
 from amdtune.backends import registry
 from amdtune.forms.arguments import Arguments
 from amdtune.forms.block import stay_for_block
-from amdtune.forms.form import Form, Function, run_in
+from amdtune.forms.form import Form, Function, Invocation
 from amdtune.forms.race import FormRace
 from amdtune.intercept import switch
-from amdtune.intercept.enter import enclosing
+from amdtune.intercept.enter import enclosing, staying
 from amdtune.intercept.stay import CURRENT, Owner
 from amdtune.policy import Policy
 
@@ -44,12 +44,13 @@ class WholeCalls:
         policy = scope.policy.within(parent.policy) if parent else scope.policy
         idle = policy.enabled is False or not (policy.kind or scope.policy.graph) or switch.is_off()
         if idle or policy.on_miss in ("record", "error") or _private.is_being_traced():
-            return run_in(stay_for_block(scope, function), function, args, kwargs).result
+            with staying(stay_for_block(scope, function)):
+                return function(*args, **kwargs)
         with _private.without_function_modes():
             arguments = arguments or Arguments(args, kwargs)
             signature = arguments.signature()
             race = self.races.get((function, policy, signature)) or self._new_race(function, policy, arguments)
-        result = race.call(scope, function, arguments)
+        result = race.run(Invocation(scope, function, arguments))
         if race.winner and parent is None and len(self._winners) < _MOST_SHORTCUTS:
             self._winners[function, signature] = race.winner
         return result

@@ -1,5 +1,8 @@
 """Entering and leaving a scope."""
 
+import contextlib
+from collections.abc import Iterator
+
 from amdtune.cache.recorder import recorder_for
 from amdtune.intercept import stack, switch
 from amdtune.intercept.stay import CURRENT, Owner, Stay, first_open, tallying
@@ -39,6 +42,15 @@ def leave(stay: Stay) -> None:
         recorder_for(stay.routes.results).save()
     if stay.after_leaving:
         stay.after_leaving(stay)
+
+
+@contextlib.contextmanager
+def staying(stay: Stay) -> Iterator[Stay]:
+    enter(stay)
+    try:
+        yield stay
+    finally:
+        leave(stay)
 
 
 def innermost_stay_in(scope: Owner) -> Stay:

@@ -162,9 +162,9 @@ def test_a_new_form_is_one_class(fakes, whole_calls):
         def entrants(cls, scope, first, device):
             yield cls()
 
-        def run(self, scope, function, arguments):
+        def run(self, call):
             if self.result is None:
-                self.result = function(*arguments.args)
+                self.result = call.function(*call.arguments.args)
                 return forms.Outcome(self.result, prepared=True)
             return forms.Outcome(self.result)
 

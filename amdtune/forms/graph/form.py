@@ -11,14 +11,14 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune.forms.arguments import Arguments
-from amdtune.forms.form import Form, Function, Outcome, channels_last_may_flow, run_in
+from amdtune.forms.form import Form, Function, Invocation, Outcome, channels_last_may_flow
 from amdtune.forms.graph.capture import Capture, Ruined
 from amdtune.forms.graph.hazards import storage_of
 from amdtune.forms.graph.rehearse import rehearse
 from amdtune.forms.graph.replay import Inputs, Outputs, Replay, can_copy, devices, shares_memory
 from amdtune.forms.graph.state import State
 from amdtune.intercept import switch
-from amdtune.intercept.enter import enclosing
+from amdtune.intercept.enter import enclosing, staying
 from amdtune.intercept.modes import DispatchMode, FunctionMode
 from amdtune.intercept.resolve import MET_IN_CAPTURE
 from amdtune.intercept.stay import Owner, Stay
@@ -76,17 +76,17 @@ class Graph(Form):
     def release(self) -> None:
         self._slots = {}
 
-    def run(self, scope: Owner, function: Function, arguments: Arguments) -> Outcome:
-        tensors = arguments.tensors
+    def run(self, call: Invocation) -> Outcome:
+        tensors = call.arguments.tensors
         if _is_observed() or torch.cuda.is_current_stream_capturing():
-            return self._eager(scope, function, arguments)
+            return self._eager(call)
         with _private.without_function_modes():
             if not all(
                 type(t) in (Tensor, torch.nn.Parameter) and t.is_cuda and t.layout is torch.strided for t in tensors
             ):
                 slot = None
             else:
-                slot = self._slot(arguments)
+                slot = self._slot(call.arguments)
                 replay = slot.replay
                 if replay and not replay.is_current():
                     slot.drop_graph()
@@ -100,17 +100,15 @@ class Graph(Form):
                     at if at == t.data_ptr() else None for at, t in zip(slot.addresses, tensors, strict=True)
                 ]
         if slot is None:
-            return self._eager(scope, function, arguments, "an argument is a tensor on the CPU, or not a plain one")
+            return self._eager(call, "an argument is a tensor on the CPU, or not a plain one")
         if slot.wasted >= _MOST_WASTED_CAPTURES:
-            return self._eager(
-                scope, function, arguments, "its weights, or the Python state that it reads, keep changing"
-            )
+            return self._eager(call, "its weights, or the Python state that it reads, keep changing")
         if not slot.warm:
-            return self._warm_up(scope, function, arguments, slot)
+            return self._warm_up(call, slot)
         if slot.replay or not _capturing.acquire(blocking=False):
-            return self._eager(scope, function, arguments)
+            return self._eager(call)
         try:
-            return self._capture(scope, function, arguments, slot)
+            return self._capture(call, slot)
         finally:
             _capturing.release()
 
@@ -135,16 +133,12 @@ class Graph(Form):
             slot = self._slots[key] = _Slot([tensor.data_ptr() for tensor in tensors])
         return slot
 
-    def _eager(self, scope: Owner, function: Function, arguments: Arguments, reason: str | None = None) -> Outcome:
-        stay = Stay(scope, enclosing(), channels_last=self.channels_last)
-        return _no_replay(run_in(stay, function, arguments.args, arguments.kwargs).result, reason)
+    def _eager(self, call: Invocation, reason: str | None = None) -> Outcome:
+        return _no_replay(call.run(channels_last=self.channels_last).result, reason)
 
-    def _stay(self, scope: Owner) -> Stay:
-        return Stay(scope, enclosing(), channels_last=self.channels_last, graph=True)
-
-    def _warm_up(self, scope: Owner, function: Function, arguments: Arguments, slot: _Slot) -> Outcome:
+    def _warm_up(self, call: Invocation, slot: _Slot) -> Outcome:
         """An eager call with the winners that the graph will hold. It compiles them, and libraries set up."""
-        result = run_in(self._stay(scope), function, arguments.args, arguments.kwargs).result
+        arguments, result = call.arguments, call.run(channels_last=self.channels_last, graph=True).result
         with _private.without_function_modes():
             after = Arguments(arguments.args, arguments.kwargs)
         same = after.structure == arguments.structure and after.values == arguments.values
@@ -153,14 +147,14 @@ class Graph(Form):
         slot.warm = True
         return _no_replay(result)
 
-    def _capture(self, scope: Owner, function: Function, arguments: Arguments, slot: _Slot) -> Outcome:
-        tensors = arguments.tensors
+    def _capture(self, call: Invocation, slot: _Slot) -> Outcome:
+        function, arguments, tensors = call.function, call.arguments, call.arguments.tensors
         device = tensors[0].device if tensors else torch.device("cuda", torch.cuda.current_device())
         allowance = MAX_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory - sum(_memory.values())
         if len(_memory) >= MAX_GRAPHS or allowance <= 0:
-            return self._eager(scope, function, arguments, "the process holds as many graphs as it may")
+            return self._eager(call, "the process holds as many graphs as it may")
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return self._eager(scope, function, arguments, "it needs gradients")
+            return self._eager(call, "it needs gradients")
         with _private.without_function_modes():
             before = State(function, arguments.objects)
             held = {storage_of(t) for t in before.tensors.values() if _private.has_plain_memory(t)}
@@ -170,11 +164,12 @@ class Graph(Form):
             ]
             inputs = Inputs(arguments, pinned)
             args, kwargs = inputs.substituted((arguments.args, arguments.kwargs))
-        stay, capture, reserved = self._stay(scope), Capture(device), torch.cuda.memory_reserved(device)
+        stay = Stay(call.scope, enclosing(), channels_last=self.channels_last, graph=True)
+        capture, reserved = Capture(device), torch.cuda.memory_reserved(device)
         try:
             with devices[device.index].lock, torch.cuda.device(device):
                 devices[device.index].follow_last_replay(device.index)
-                result = capture.run(lambda: run_in(stay, function, args, kwargs).result)
+                result = capture.run(lambda: staying(stay)(function)(*args, **kwargs))
         except Ruined as failure:
             reason = f"capture failed ({failure})"
         except BaseException:
@@ -194,7 +189,7 @@ class Graph(Form):
             if not obstacle and not _rehearse_new_calls(stay, device, slot):
                 slot.replay, _memory[replay] = replay, size
             return _no_replay(result, obstacle)
-        return self._eager(scope, function, arguments, reason)
+        return self._eager(call, reason)
 
 
 def _no_replay(result: Any, obstacle: str | None = None) -> Outcome:
