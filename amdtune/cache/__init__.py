@@ -1,16 +1,15 @@
 """Results, in memory and on disk."""
 
+from amdtune.cache.machine import Machine, machine_of
 from amdtune.cache.records import (
     FORMAT,
     STOCK,
     Check,
     Line,
-    Machine,
     Place,
     Trial,
     Verdict,
     line_at,
-    machine_of,
     place_of,
 )
 from amdtune.cache.results import Entry, Results, default_path, results_at

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Protocol
 
 from amdtune.cache.file import BadLine, ResultsFile, decode
-from amdtune.cache.records import STOCK, Identity, Line, Machine, Place, Trial, Verdict
+from amdtune.cache.machine import Machine
+from amdtune.cache.records import STOCK, Identity, Line, Place, Trial, Verdict
 from amdtune.folders import cache_folder
 from amdtune.ops import Call, TensorSpec
 

@@ -1,0 +1,9 @@
+"""Every private name of torch and Triton that amdtune relies on, and their differences by version."""
+
+# ruff: noqa: F403
+from amdtune._private.graphs import *
+from amdtune._private.guards import *
+from amdtune._private.launch import *
+from amdtune._private.modes import *
+from amdtune._private.operators import *
+from amdtune._private.switches import *

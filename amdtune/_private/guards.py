@@ -1,0 +1,38 @@
+"""torch.compile's checks in C++, several times cheaper than reading attributes from Python."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that tensors equal these in type, dtype, device, sizes, strides and `requires_grad`.
+
+    It compares dispatch keys too, the thread's included. That tells apart sparse, negated and wrapped tensors,
+    autocast, inference mode and torch.jit's tracing. It overlooks the dispatch modes that torch.compile ignores.
+    """
+    if len(set(map(id, tensors))) < len(tensors):  # one guard rejects a tensor that it is given twice
+        guards = [tensor_guard([tensor]) for tensor in tensors]
+        return lambda *others: all(guard(other) for guard, other in zip(guards, others, strict=True))
+    guard = _C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    )
+    return guard.check  # type: ignore[no-any-return]
+
+
+def global_state_guard() -> Callable[[], bool]:
+    """A test that grad mode, deterministic mode and the reduced-precision GEMM flags are as they are now."""
+    return _C._dynamo.guards.GlobalStateGuard().check  # type: ignore[no-any-return]
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep torch.compile from compiling this function as a frame of its own, without importing dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

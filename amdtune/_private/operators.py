@@ -1,0 +1,39 @@
+"""Operators beneath the public functions. None where this torch has no such operator."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_torch: Any = torch
+aten: Any = torch.ops.aten
+
+
+convolution = _torch._convolution
+scaled_mm = _torch._scaled_mm
+scaled_mm_spellings = (scaled_mm, aten._scaled_mm)
+scaled_mm_v2_spellings = (getattr(torch, "_scaled_mm_v2", None), getattr(aten, "_scaled_mm_v2", None))
+fused_rms_norm = getattr(aten, "_fused_rms_norm", None)
+flash_attention = aten._scaled_dot_product_flash_attention
+cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu
+efficient_attention = aten._scaled_dot_product_efficient_attention
+cudnn_attention = aten._scaled_dot_product_cudnn_attention
+math_attention = aten._scaled_dot_product_attention_math
+nearest_exact_upsampling = (aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d)
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the C++ body of a composite operator, as autograd's dispatch keys would."""
+    return overload._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def ignoring_overrides(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of a Python function of torch's that runs its body where it would hand itself to a mode."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)

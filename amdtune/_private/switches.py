@@ -1,0 +1,48 @@
+"""Readers of process-wide switches. The public properties cost ten times as much, and every hit reads some."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+deterministic = _C._get_deterministic_algorithms
+cudnn_enabled = _C._get_cudnn_enabled
+cudnn_benchmark = _C._get_cudnn_benchmark
+cudnn_deterministic = _C._get_cudnn_deterministic
+mkldnn_enabled = _C._get_mkldnn_enabled
+preferred_blas = _C._get_blas_preferred_backend
+fp16_accumulation = _C._get_cublas_allow_fp16_accumulation
+fp16_reduction = _C._get_cublas_allow_fp16_reduced_precision_reduction
+bf16_reduction = _C._get_cublas_allow_bf16_reduced_precision_reduction
+flash_sdp_enabled = _C._get_flash_sdp_enabled
+efficient_sdp_enabled = _C._get_mem_efficient_sdp_enabled
+cudnn_sdp_enabled = _C._get_cudnn_sdp_enabled
+math_sdp_enabled = _C._get_math_sdp_enabled
+
+
+def reduced_fp32(library: str, op: str) -> bool:
+    """Whether "cuda" or "mkldnn" may run an fp32 "matmul" or "conv" in TF32 or bf16."""
+    if hasattr(_C, "_get_fp32_precision_getter"):  # from 2.9, where the older readers may raise
+        return _C._get_fp32_precision_getter(library, op) in ("tf32", "bf16")
+    if library == "cuda":
+        return bool(_C._get_cublas_allow_tf32() if op == "matmul" else _C._get_cudnn_allow_tf32())
+    return op == "matmul" and torch.get_float32_matmul_precision() == "medium"
+
+
+def fp32_precision_reader(library: str, op: str) -> Callable[[], Any]:
+    """Changes its answer whenever `reduced_fp32` does, at half the cost."""
+    return functools.partial(getattr(_C, "_get_fp32_precision_getter", reduced_fp32), library, op)
+
+
+def set_reduced_fp32(library: str, op: str, reduced: bool) -> None:
+    if hasattr(_C, "_set_fp32_precision_setter"):
+        lower = "tf32" if library == "cuda" else "bf16"
+        _C._set_fp32_precision_setter(library, op, lower if reduced else "ieee")
+    elif op == "conv":
+        _C._set_cudnn_allow_tf32(reduced)
+    else:
+        torch.set_float32_matmul_precision(("high" if library == "cuda" else "medium") if reduced else "highest")
