@@ -21,6 +21,7 @@ class Candidate:
     supports: Supports | None = None  # True; or False or a reason
     compiles: bool = False  # `build` is slow, and may run on another thread
     one_of_many: bool = False  # a library's solution: only the fastest few of them are checked, raced and stored
+    raced: bool = True  # if not, it can run the call but is offered only to serve a trial stored or borrowed for it
 
     @classmethod
     def of(cls, fn: Kernel, backend: str, name: str, version: str, supports: Supports | None = None) -> "Candidate":
