@@ -19,7 +19,7 @@ from amdtune.ops import OPS, Args
 ENTRY_POINT_GROUP = "amdtune.backends"
 STOCK = "stock"
 NATIVE = ("hipblaslt", "rocblas", "aiter", "ck", "te")  # each races only after its self-test
-BUILT_IN = ("torch", "triton", "hip", *NATIVE)  # modules of this package
+BUILT_IN = ("torch", "fft", "triton", "hip", *NATIVE)  # modules of this package
 
 
 class Backend(Protocol):
@@ -138,11 +138,14 @@ def why_unusable(backend: str, device: torch.device) -> str | None:
 
 def why_left_out(backend: str, device: torch.device, named: bool) -> str | None:
     """`named` says that an allowlist holds the backend."""
-    reason = why_unusable(backend, device)
+    if (reason := why_unusable(backend, device)) or named:
+        return reason
+    if backend == "fft":
+        return "it takes part only when it is named in `backends`, as it spreads a NaN or a rounding error everywhere"
     # Its libraries load with global symbols, which have crashed other packages in the process.
-    if backend == "te" and not (reason or named or "transformer_engine" in sys.modules):
+    if backend == "te" and "transformer_engine" not in sys.modules:
         return "it takes part only when it is named in `backends`, or already imported"
-    return reason
+    return None
 
 
 def registered(backend: str, op: str) -> list[Candidate]:

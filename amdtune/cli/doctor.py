@@ -67,7 +67,7 @@ def _backends(device: torch.device) -> Iterator[tuple[str, str, str]]:
         elif backend in registry.NATIVE:
             yield backend, *_native_state(backend, device)
         else:
-            yield backend, "usable", ""
+            yield backend, "usable", registry.why_left_out(backend, device, named=False) or ""
 
 
 def _native_state(backend: str, device: torch.device) -> tuple[str, str]:

@@ -119,6 +119,8 @@ def _math_supported(*args: Any) -> bool | str:
     query, key = args[:2]
     if not _private.math_sdp_enabled():
         return "it is switched off"
+    if Attention(*args).causal:
+        return "under a causal mask, a NaN in a later key would reach every query"
     return math.prod(query.shape[:-1]) * key.shape[-2] * 4 <= WORKSPACE_BYTES or "the scores would take too much memory"
 
 

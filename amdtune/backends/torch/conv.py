@@ -1,4 +1,4 @@
-"""Convolution in the other layout, without MIOpen or cuDNN, as a GEMM, in fewer dimensions, and by FFT."""
+"""Convolution in the other layout, without MIOpen or cuDNN, as a GEMM, and in fewer dimensions."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amdtune import _private
+from amdtune.backends.candidate import Supports
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, route
 from amdtune.ops.conv import hangs_in_channels_last, output_size, zero_pad
 
-_ALL = ("conv1d", "conv2d", "conv3d")
+CONVS = ("conv1d", "conv2d", "conv3d")
 _MIN_WORK = 2**15  # multiply-adds
-_MIN_FFT_TAPS = 49
 
 
 class Conv(NamedTuple):
@@ -43,16 +43,20 @@ class Conv(NamedTuple):
         return torch.convolution(*self[:6], False, (0,) * len(self.stride), self.groups)
 
 
-def conv_route(*ops: str, supports: Callable[[Conv], bool | str]) -> Callable[[Callable[[Conv], Tensor]], None]:
-    def worthwhile(*args: Any) -> bool | str:
+def conv_supports(may_gain: Callable[[Conv], bool | str]) -> Supports:
+    def supports(*args: Any) -> bool | str:
         conv = Conv(*args)
         if conv.x.ndim != conv.weight.ndim:
             return "the input has no batch dimension"
         work = conv.x.shape[0] * conv.weight.numel() * math.prod(conv.out_size)
-        return supports(conv) if work >= _MIN_WORK else "the convolution is too small to gain"
+        return may_gain(conv) if work >= _MIN_WORK else "the convolution is too small to gain"
 
+    return supports
+
+
+def conv_route(*ops: str, supports: Callable[[Conv], bool | str]) -> Callable[[Callable[[Conv], Tensor]], None]:
     def add(fn: Callable[[Conv], Tensor]) -> None:
-        route(*ops, supports=worthwhile, name=fn.__name__)(lambda *args: fn(Conv(*args)))
+        route(*ops, supports=conv_supports(supports), name=fn.__name__)(lambda *args: fn(Conv(*args)))
 
     return add
 
@@ -71,7 +75,7 @@ def _channels_last_may_gain(conv: Conv) -> bool | str:
     return not _is_channels_last(conv.x) or "the input is channels-last already"
 
 
-@conv_route(*_ALL, supports=_channels_last_may_gain)
+@conv_route(*CONVS, supports=_channels_last_may_gain)
 def channels_last(conv: Conv) -> Tensor:
     flat = conv.x.ndim == 3
     if flat:  # torch knows no channels-last in one dimension
@@ -101,7 +105,7 @@ def _bypass_may_gain(conv: Conv) -> bool | str:
     return conv.column_bytes <= limit or "the unfolded input would take too much memory"
 
 
-@conv_route(*_ALL, supports=_bypass_may_gain)
+@conv_route(*CONVS, supports=_bypass_may_gain)
 def without_dnn(conv: Conv) -> Tensor:
     """Torch's own kernels, as under `cudnn.enabled = False`, but for this call alone."""
     no_padding = (0,) * len(conv.stride)
@@ -112,7 +116,7 @@ def without_dnn(conv: Conv) -> Tensor:
     return out
 
 
-@conv_route(*_ALL, supports=lambda conv: conv.groups == 1 or "it has groups")
+@conv_route(*CONVS, supports=lambda conv: conv.groups == 1 or "it has groups")
 def gemm(conv: Conv) -> Tensor:
     """Unfold the input, a slab of the first spatial dimension at a time, and multiply."""
     dims, size = len(conv.stride), conv.out_size
@@ -143,33 +147,3 @@ def as_conv2d(conv: Conv) -> Tensor:
         result = F.conv2d(images, weight, conv.bias, *plane, conv.groups)
         target.copy_(result.unflatten(0, source.shape[:2]).transpose(1, 2))
     return out
-
-
-def _fft_size(conv: Conv) -> list[int]:
-    """The padded input's sizes, rounded up to three significant bits, which FFT libraries factor well."""
-    sizes = [n + 2 * pad for n, pad in zip(conv.x.shape[2:], conv.padding, strict=True)]
-    return [n + -n % (1 << max(0, n.bit_length() - 3)) for n in sizes]
-
-
-def _fft_may_gain(conv: Conv) -> bool | str:
-    if math.prod(conv.kernel) < _MIN_FFT_TAPS * math.prod(conv.stride) or set(conv.dilation) != {1}:
-        return "the filter is small or dilated"
-    spectra = conv.weight.shape[0] * conv.weight.shape[1] * math.prod(_fft_size(conv)) * 4
-    return spectra <= WORKSPACE_BYTES or "the filters' spectra would take too much memory"
-
-
-@conv_route(*_ALL, supports=_fft_may_gain)
-def fft(conv: Conv) -> Tensor:
-    wide, size = torch.promote_types(conv.x.dtype, torch.float32), _fft_size(conv)
-    signal = torch.fft.rfftn(zero_pad(conv.x, conv.padding).to(wide), size)
-    filters = torch.fft.rfftn(conv.weight.to(wide), size).conj()  # the conjugate makes it a correlation
-    if filters.shape[0] == conv.groups == signal.shape[1]:
-        spectrum = signal * filters[:, 0]
-    else:
-        by_group = signal.unflatten(1, (conv.groups, -1)), filters.unflatten(0, (conv.groups, -1))
-        spectrum = torch.einsum("ngc...,gkc...->ngk...", *by_group).flatten(1, 2)
-    valid = (slice(0, (n - 1) * step + 1, step) for n, step in zip(conv.out_size, conv.stride, strict=True))
-    out: Tensor = torch.fft.irfftn(spectrum, size)[(..., *valid)]
-    if conv.bias is not None:
-        out = out + conv.bias.view(-1, *[1] * len(size))
-    return out.to(conv.x.dtype)
