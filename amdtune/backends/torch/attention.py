@@ -1,4 +1,4 @@
-"""Each of torch's attention kernels called directly, on the operands as they are and on contiguous copies.
+"""Each of torch's attention kernels called directly: on the operands as they are, on contiguous copies, and reshaped.
 
 `sdpa_kernel` would choose one for every thread. Direct calls skip the public function's preparations, done here.
 """
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, route
-from amdtune.ops.attention import ATTENTION, repeat_heads
+from amdtune.ops.attention import ATTENTION, repeat_heads, scale_of
 
 _cuda = torch.backends.cuda
+_HEAD_STEP = 8  # fused kernels want a multiple of it
 
 
 class Attention(NamedTuple):
@@ -35,6 +36,17 @@ class Attention(NamedTuple):
             return self
         heads = self.query.shape[-3]
         return self._replace(key=repeat_heads(self.key, heads), value=repeat_heads(self.value, heads), grouped=False)
+
+    def reshaped(self, convert: Callable[[Tensor, tuple[int, ...], int], Tensor]) -> "Attention":
+        """As fused kernels want it: 4-D, with nothing broadcast and one head size.
+
+        `convert(operand, batch, width)` gives an operand the query's batch and that head size.
+        """
+        batch, width = self.query.shape[:-2], max(self.query.shape[-1], self.value.shape[-1])
+        query, key, value = (convert(each, batch, width + -width % _HEAD_STEP) for each in self[:3])
+        mask = None if self.mask is None else _in_4d(self.mask[(None,) * (self.query.ndim - self.mask.ndim)])
+        scale = scale_of(self.query, self.scale)
+        return Attention(_in_4d(query), _in_4d(key), _in_4d(value), mask, 0.0, self.causal, scale, False)
 
     def additive_mask(self) -> Tensor | None:
         """In the query's dtype, at the scores' shape, with rows aligned as the fused kernels need."""
@@ -58,17 +70,59 @@ class Attention(NamedTuple):
         return can_use(params) or "torch does not offer this kernel for the call, or it is switched off"
 
 
+def _in_4d(tensor: Tensor) -> Tensor:
+    """The first dimension stays the batch, and any others before the last two become the heads."""
+    return tensor[None, None] if tensor.ndim == 2 else tensor.reshape(len(tensor), -1, *tensor.shape[-2:])
+
+
+def _padded(operand: Tensor, batch: tuple[int, ...], width: int) -> Tensor:
+    length, head = operand.shape[-2:]
+    out = (operand.new_empty if head == width else operand.new_zeros)((*batch, length, width))
+    if batch:  # each head of keys or values serves a group of query heads
+        out.unflatten(-3, (operand.shape[-3], -1))[..., :head] = operand.unsqueeze(-3)
+    else:
+        out[:, :head] = operand
+    return out
+
+
+def _like_padded(operand: Tensor, batch: tuple[int, ...], width: int) -> Tensor:
+    """Its sizes with no memory behind them, which is all that a support check needs."""
+    return operand.new_empty(width).expand(*batch, operand.shape[-2], width)
+
+
+def _why_not_reshaped(call: Attention) -> str | None:
+    if not _private.math_sdp_enabled():  # then stock's error is what the user has asked for
+        return "the math kernel, which it replaces, is switched off"
+    query, key, value = call[:3]
+    if query.ndim == 4 and query.shape[:2] == key.shape[:2] and query.shape[3] == value.shape[3]:
+        is_fit = query.shape[3] % _HEAD_STEP == 0 and all(each.stride(3) == 1 for each in call[:3])
+        return "the operands have that shape already" if is_fit else None
+    heads = math.prod(query.shape[1:-2])
+    if call.mask is not None and math.prod(call.mask.shape[1 - query.ndim : -2]) not in (1, heads):
+        return "the mask would have to be copied for each head"
+    return None
+
+
 def attention_route(supports: Callable[[Attention], bool | str]) -> Callable[[Callable[[Attention], Tensor]], None]:
     def copy_supported(*args: Any) -> bool | str:
         if all(tensor.is_contiguous() for tensor in args[:3]):
             return "the operands are contiguous already"
         return supports(Attention(*args).contiguous())
 
+    def reshaping_supported(*args: Any) -> bool | str:
+        call = Attention(*args)
+        return _why_not_reshaped(call) or supports(call.reshaped(_like_padded))
+
     def add(fn: Callable[[Attention], Tensor]) -> None:
         direct = route(ATTENTION.name, supports=lambda *args: supports(Attention(*args)), name=fn.__name__)
         direct(lambda *args: fn(Attention(*args)))
         copying = route(ATTENTION.name, supports=copy_supported, name=f"{fn.__name__}_contiguous")
         copying(lambda *args: fn(Attention(*args).contiguous()))
+
+        @route(ATTENTION.name, supports=reshaping_supported, name=f"{fn.__name__}_reshaped")
+        def reshaping(*args: Any) -> Tensor:
+            call = Attention(*args)
+            return fn(call.reshaped(_padded))[..., : call.value.shape[-1]].reshape(*call.query.shape[:-1], -1)
 
     return add
 
@@ -77,7 +131,7 @@ def _flash_supported(call: Attention) -> bool | str:
     query, key, value = call[:3]
     if query.is_cuda:
         # The kernel's causal mask is aligned at the bottom right, and the public function's at the top left.
-        if query.shape[-1] % 8 or (call.causal and query.shape[-2] != key.shape[-2]):
+        if query.shape[-1] % _HEAD_STEP or (call.causal and query.shape[-2] != key.shape[-2]):
             return "the head size is no multiple of 8, or the causal mask is not square"
         return call.torch_allows(_cuda.can_use_flash_attention)
     if not (query.is_cpu and _private.flash_sdp_enabled()):
@@ -109,9 +163,8 @@ def efficient(call: Attention) -> Tensor:
 
 @attention_route(lambda call: call.torch_allows(_cuda.can_use_cudnn_attention))
 def cudnn(call: Attention) -> Tensor:
-    out: Tensor = _private.cudnn_attention(*call[:3], call.additive_mask(), False, 0.0, call.causal, scale=call.scale)[
-        0
-    ]
+    mask = call.additive_mask()
+    out: Tensor = _private.cudnn_attention(*call[:3], mask, False, 0.0, call.causal, scale=call.scale)[0]
     return out
 
 
@@ -128,7 +181,5 @@ def _math_supported(*args: Any) -> bool | str:
 def unfused(*args: Any) -> Tensor:
     call = Attention(*args)
     mask = call.additive_mask() if call.mask is not None and call.mask.dtype == torch.bool else call.mask
-    out: Tensor = _private.math_attention(*call[:3], mask, 0.0, call.causal, scale=call.scale, enable_gqa=call.grouped)[
-        0
-    ]
+    out: Tensor = _private.math_attention(*call[:3], mask, scale=call.scale, enable_gqa=call.grouped)[0]
     return out

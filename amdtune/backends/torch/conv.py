@@ -1,4 +1,4 @@
-"""Convolution in the other layout, without MIOpen or cuDNN, as a GEMM, and in fewer dimensions."""
+"""Convolution in the other layout, without MIOpen or cuDNN, as a GEMM, in fewer dimensions, and in fp32."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune.backends.candidate import Supports
-from amdtune.backends.torch.routes import WORKSPACE_BYTES, route
+from amdtune.backends.torch.routes import WORKSPACE_BYTES, blocks, route, why_not_upcast
 from amdtune.ops.conv import hangs_in_channels_last, output_size, zero_pad
 
 CONVS = ("conv1d", "conv2d", "conv3d")
@@ -41,6 +41,31 @@ class Conv(NamedTuple):
 
     def run(self) -> Tensor:
         return torch.convolution(*self[:6], False, (0,) * len(self.stride), self.groups)
+
+    def part(self, images: slice, *outputs: slice) -> "Conv":
+        """The convolution that gives just these outputs."""
+        x = self.x[images]
+        pads: list[int] = []
+        for dim, wanted in enumerate(outputs):
+            reach = self.dilation[dim] * (self.kernel[dim] - 1) + 1
+            start = wanted.start * self.stride[dim] - self.padding[dim]
+            length = (wanted.stop - wanted.start - 1) * self.stride[dim] + reach
+            x = x[(slice(None),) * (2 + dim) + (slice(max(start, 0), max(start + length, 0)),)]
+            before = min(max(-start, 0), length)
+            pads = [before, length - before - x.shape[2 + dim], *pads]
+        return self._replace(x=F.pad(x, pads) if any(pads) else x, padding=(0,) * len(outputs))
+
+    def in_parts(self, run: Callable[["Conv"], Tensor], positions: int) -> Tensor:
+        """`run` on at most this many output positions at a time."""
+        batch, size = len(self.x), self.out_size
+        if batch * math.prod(size) <= positions:
+            return run(self).to(self.x.dtype)
+        layout = _channels_last_format(self.x) if _is_channels_last(self.x) else torch.contiguous_format
+        shape = batch, len(self.weight), *size
+        out = torch.empty(shape, dtype=self.x.dtype, device=self.x.device, memory_format=layout)
+        for images, *outputs in blocks([batch, *size], positions):
+            out[(images, slice(None), *outputs)] = run(self.part(images, *outputs))
+        return out
 
 
 def conv_supports(may_gain: Callable[[Conv], bool | str]) -> Supports:
@@ -116,21 +141,30 @@ def without_dnn(conv: Conv) -> Tensor:
     return out
 
 
-@conv_route(*CONVS, supports=lambda conv: conv.groups == 1 or "it has groups")
-def gemm(conv: Conv) -> Tensor:
-    """Unfold the input, a slab of the first spatial dimension at a time, and multiply."""
-    dims, size = len(conv.stride), conv.out_size
-    windows = zero_pad(conv.x, conv.padding)
+def _unfold_and_multiply(conv: Conv) -> Tensor:
+    dims, windows = len(conv.stride), zero_pad(conv.x, conv.padding)
     for dim, (taps, step, gap) in enumerate(zip(conv.kernel, conv.stride, conv.dilation, strict=True)):
         windows = windows.unfold(2 + dim, gap * (taps - 1) + 1, step)[..., ::gap]
     windows = windows.permute(0, 1, *range(2 + dims, 2 + 2 * dims), *range(2, 2 + dims))  # [N, C, *taps, *size]
-    batch, filters = conv.x.shape[0], conv.weight.flatten(1)
-    filters = filters.expand(batch, *filters.shape)
-    slabs = []
-    for slab in windows.chunk(-(-batch * conv.column_bytes // WORKSPACE_BYTES), -dims):
-        columns = slab.reshape(batch, filters.shape[2], -1)
-        slabs.append(filters @ columns if conv.bias is None else torch.baddbmm(conv.bias[:, None], filters, columns))
-    return (slabs[0] if len(slabs) == 1 else torch.cat(slabs, 2)).view(batch, -1, *size)
+    filters = conv.weight.flatten(1).expand(len(conv.x), -1, -1)
+    columns = windows.reshape(len(conv.x), filters.shape[2], -1)
+    out = filters @ columns if conv.bias is None else torch.baddbmm(conv.bias[:, None], filters, columns)
+    return out.view(*out.shape[:2], *conv.out_size)
+
+
+@conv_route(*CONVS, supports=lambda conv: conv.groups == 1 or "it has groups")
+def gemm(conv: Conv) -> Tensor:
+    column_bytes = conv.weight.nbytes // len(conv.weight)
+    return conv.in_parts(_unfold_and_multiply, WORKSPACE_BYTES // column_bytes)
+
+
+@conv_route(*CONVS, supports=lambda conv: why_not_upcast(*conv[:3]) or True)
+def upcast(conv: Conv) -> Tensor:
+    """In fp32, for libraries that are fast only there."""
+    weight, bias = conv.weight.float(), None if conv.bias is None else conv.bias.float()
+    position_bytes = 4 * (conv.x.shape[1] * math.prod(conv.stride) + len(weight))
+    positions = WORKSPACE_BYTES // 4 // position_bytes  # the rest is for the parts' borders, and for the library
+    return conv.in_parts(lambda part: Conv(part.x.float(), weight, bias, *part[3:]).run(), positions)
 
 
 @conv_route("conv3d", supports=lambda conv: True)

@@ -1,6 +1,8 @@
-"""GEMM with operands transposed, padded or upcast. BLAS libraries have other kernels for each of those."""
+"""GEMM with operands transposed, padded, folded or upcast. BLAS libraries have other kernels for each."""
 
+import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,18 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amdtune.backends.candidate import Kernel, Supports
-from amdtune.backends.torch.routes import WORKSPACE_BYTES, route
-from amdtune.ops.spec import ALIGNMENT
+from amdtune.backends.torch.routes import WORKSPACE_BYTES, route, why_not_upcast
+from amdtune.ops.gemm import batch_shape
+from amdtune.ops.spec import ALIGNMENT, TensorSpec
 
 _MIN_WORK = 2**15  # multiply-adds; below this, one more call costs more than the whole product
 
 
+def _worthwhile(supports: Supports, a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
+    work = max(a.numel() * b.shape[-1], b.numel() * a.shape[-2] if a.ndim > 1 else 0)
+    return supports(a, b, bias) if work >= _MIN_WORK else "the product is too small to gain"
+
+
 def gemm_route(supports: Supports) -> Callable[[Kernel], Kernel]:
     """Add a function of (a, b, bias) as a route of both matmul and linear."""
-
-    def worthwhile(a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
-        work = max(a.numel() * b.shape[-1], b.numel() * a.shape[-2] if a.ndim > 1 else 0)
-        return supports(a, b, bias) if work >= _MIN_WORK else "the product is too small to gain"
+    worthwhile = partial(_worthwhile, supports)
 
     def add(fn: Kernel) -> Kernel:
         route("matmul", supports=worthwhile)(fn)
@@ -73,9 +78,28 @@ def padded(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return _product(F.pad(a, (0, more_k)) if more_k else a, b, bias)[..., :columns]
 
 
+def _without_repeats(matrices: Tensor) -> Tensor:
+    """Undoes an `expand` of the batch."""
+    return matrices[tuple(slice(None if step else 1) for step in matrices.stride()[:-2])]
+
+
+def _is_broadcast(a: Tensor, b: Tensor, bias: Tensor | None) -> bool | str:
+    left, right = (_without_repeats(each).shape[:-2] for each in (a, b))
+    is_broadcast = any(n != m for n, m in itertools.zip_longest(left[::-1], right[::-1], fillvalue=1))
+    return (b.ndim > 2 and is_broadcast) or "no batch of matrices is broadcast"
+
+
+@route("matmul", supports=partial(_worthwhile, _is_broadcast))
+def folded(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """Where stock copies one operand for each sample of the other, `einsum` makes those samples rows or columns."""
+    out = torch.einsum("...mk,...kn->...mn", _without_repeats(a), _without_repeats(b))
+    out = out.expand(*batch_shape(TensorSpec.of(a), TensorSpec.of(b)), -1, -1)
+    return out if bias is None else torch.add(out, bias, out=out.new_empty(out.shape))
+
+
 def _upcast_may_gain(a: Tensor, b: Tensor, bias: Tensor | None) -> bool | str:
-    if a.element_size() != 2:
-        return "the operands are not 16-bit"
+    if reason := why_not_upcast(a, b, bias):
+        return reason
     return not a.is_cuda or 2 * b.nbytes <= WORKSPACE_BYTES or "the second operand is too large to copy"
 
 

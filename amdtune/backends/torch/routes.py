@@ -1,8 +1,12 @@
-"""The table of this backend's routes."""
+"""The table of this backend's routes, and how they keep their workspace small."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
 
 from amdtune.backends.candidate import Candidate, Kernel, Supports
+from amdtune.kernels.chip import cdiv
 
 VERSION = "1"  # raise it when a route changes what it computes, or how fast
 WORKSPACE_BYTES = 2**28  # what a route may allocate beyond copies of its operands and result
@@ -17,3 +21,19 @@ def route(*ops: str, supports: Supports, name: str | None = None) -> Callable[[K
         return fn
 
     return add
+
+
+def blocks(shape: Sequence[int], most: int) -> list[tuple[slice, ...]]:
+    """Cover a shape with even blocks of at most this many elements, or of one. Inner dimensions are cut last."""
+    cuts: list[list[slice]] = []
+    for size in reversed(shape):
+        step = cdiv(size, cdiv(size, max(1, most)))
+        cuts.insert(0, [slice(at, min(at + step, size)) for at in range(0, size, step)])
+        most //= size
+    return list(itertools.product(*cuts))
+
+
+def why_not_upcast(first: Tensor, *others: Tensor | None) -> str | None:
+    """Stock rejects mixed dtypes, and a cast would hide them."""
+    is_half = first.element_size() == 2 and all(each is None or each.dtype == first.dtype for each in others)
+    return None if is_half else "the operands are not all of one 16-bit dtype"
