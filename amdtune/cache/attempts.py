@@ -51,7 +51,8 @@ def collect_epitaphs(results: Results) -> None:
     """Move the notes of dead processes into the results."""
     if results.path is None or not results.is_on_disk:
         return
-    for path in results.path.parent.glob(f"{glob.escape(results.path.name)}.{'[0-9a-f]' * 32}{_SUFFIX}"):
+    # Not Path.glob, which raises in a folder that cannot be read.
+    for path in map(Path, glob.glob(f"{glob.escape(str(results.path))}.{'[0-9a-f]' * 32}{_SUFFIX}")):
         with contextlib.suppress(OSError, ValueError), _owning(path):  # its writer lives, or it is blank
             results.add([file.decode(path.read_bytes())])
 

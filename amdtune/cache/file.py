@@ -13,8 +13,8 @@ from filelock import FileLock
 from amdtune.cache.records import FORMAT, Line
 
 MAX_LINE_BYTES = 2**20
-_LOCK_TIMEOUT = 30  # seconds
-_OUR_MARK = b'{"format"'
+LOCK_TIMEOUT = 30  # seconds
+_OUR_MARK = b'{"format"'  # by which a line that is torn, or of a later format, is known for ours
 _TAIL_BYTES = 256
 
 
@@ -125,16 +125,18 @@ class ResultsFile:
         try:
             if too_long:
                 raise ValueError(f"the line is longer than {MAX_LINE_BYTES} bytes")
-            return decode(text)
+            line = decode(text)
         except ValueError as error:
             return BadLine(
                 self.path, self.line_number, str(error), text + b"\n" if isinstance(error, UnknownFormat) else None
             )
+        self._has_our_line = True
+        return line
 
-    def lock(self) -> FileLock:
+    def lock(self, timeout: float = LOCK_TIMEOUT) -> FileLock:
         """Held by whoever writes. The system releases it if the holder dies."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(f"{self.path}.lock", timeout=_LOCK_TIMEOUT)
+        return FileLock(f"{self.path}.lock", timeout=timeout)
 
     def append(self, lines: Sequence[Line]) -> None:
         """Write whole lines or nothing. The caller holds the lock, and has read the file to its end."""

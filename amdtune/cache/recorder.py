@@ -2,6 +2,8 @@
 
 import atexit
 import functools
+import os
+import sys
 from collections import Counter
 from collections.abc import Mapping
 
@@ -26,6 +28,8 @@ class Recorder:
         self._written: dict[Line, int] = {}
         self._changed: dict[Line, None] = {}
         atexit.register(self.flush)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._leave_counts_to_parent)
 
     def count(self, line: Line) -> None:
         """The call that `line` describes has come once more."""
@@ -48,6 +52,9 @@ class Recorder:
     def flush(self) -> None:
         with self._results.lock:
             self._write({line: total for line, total in self._seen.items() if total > self._written[line]})
+
+    def _leave_counts_to_parent(self) -> None:
+        self._written, self._changed = dict(self._seen), {}
 
     def _write(self, totals: Mapping[Line, int]) -> None:
         lines = [msgspec.structs.replace(line, count=n - self._written.get(line, 0)) for line, n in totals.items()]

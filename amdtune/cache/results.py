@@ -1,8 +1,12 @@
 """Trials in memory, kept in step with a results file that other processes write too."""
 
+import atexit
+import contextlib
 import functools
 import os
+import sys
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,11 +14,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from amdtune.cache.file import BadLine, ResultsFile, decode
+from amdtune.cache.file import LOCK_TIMEOUT, BadLine, ResultsFile, decode
 from amdtune.cache.machine import Machine
 from amdtune.cache.records import STOCK, Identity, Line, Place, Trial, Verdict
 from amdtune.folders import cache_folder
 from amdtune.ops import Call, TensorSpec
+
+# Seconds. A writer holds the file's lock for milliseconds, unless it has been suspended.
+_CALL_PATIENCE, _EXIT_PATIENCE = 2.0, 5.0
+_RETRY_PAUSE = 5.0
 
 
 def default_path() -> Path:
@@ -96,6 +104,8 @@ class Results:
         self._file = ResultsFile(path) if path else None
         self._machines: dict[Machine, Machine] = {}  # one object for all the lines of each
         self._unsaved: list[Line] = []
+        self._retrying = False  # a thread is there to save them
+        self._read_failed = False
         self._warned: set[str] = set()
 
     @property
@@ -122,12 +132,37 @@ class Results:
         """Keep these lines, and save them with any that could not be saved before."""
         with self.lock:
             self.refresh()
+            patience = 0 if self._unsaved else _CALL_PATIENCE  # only the first call waits for a lock that is stuck
             for line in lines:
                 self._apply(line)
                 if self.is_on_disk:
                     self._unsaved.append(line)
-            if self._file and self.is_on_disk and self._unsaved:
-                self._save(self._file)
+            if not self.save(patience):
+                self._keep_trying()
+
+    def save(self, patience: float = LOCK_TIMEOUT) -> bool:
+        """Write what is unsaved, waiting so many seconds for the file's lock. False if it is worth another try."""
+        with self.lock:
+            if not (self._file and self.is_on_disk and self._unsaved):
+                return True
+            try:
+                with self._file.lock(patience):
+                    if self._read(self._file) and self.is_on_disk:
+                        self._file.append(self._unsaved)
+                        self._unsaved.clear()
+            except OSError as error:  # a lock's timeout is one too
+                self.warn_once(
+                    "write",
+                    f"cannot write {self.path} ({error}). New results stay in memory until it can be written. "
+                    "AMDTUNE_PERSIST can name another file.",
+                )
+            return not self._unsaved
+
+    def after_fork(self) -> None:
+        """In the child, which has none of the other threads. What is unsaved is the parent's to save."""
+        if self._file and not self.lock.acquire(blocking=False):  # one of them may have been halfway through a line
+            self._file.rewind()
+        self.lock, self._unsaved, self._retrying = threading.RLock(), [], False
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -137,22 +172,29 @@ class Results:
     def warn_of_unused(self, why: str) -> None:
         self.warn_once("unused", f"results in {self.path} go unused: {why}. `amdtune tune` measures them again.")
 
-    def _save(self, file: ResultsFile) -> None:
-        try:
-            with file.lock():
-                if self._read(file) and not file.is_foreign:
-                    file.append(self._unsaved)
-                    self._unsaved.clear()
-        except OSError as error:  # a lock's timeout is one too
-            self.warn_once("write", f"cannot write {file.path} ({error}). New results stay in memory.")
+    def _keep_trying(self) -> None:
+        """A server may have nothing but hits from now on, and be killed in the end."""
+
+        def retry() -> None:
+            while True:
+                time.sleep(_RETRY_PAUSE)
+                with self.lock:
+                    if self.save(patience=0):
+                        self._retrying = False
+                        return
+
+        if not self._retrying:
+            with contextlib.suppress(RuntimeError):  # no thread starts at exit
+                threading.Thread(target=retry, name="amdtune-save", daemon=True).start()
+                self._retrying = True
 
     def _read(self, file: ResultsFile) -> bool:
         """Returns whether the file's content is known."""
         first_bad, bad_lines = None, 0
         try:
-            if not file.has_changed():
-                return "read" not in self._warned
-            if file.was_rewritten():
+            if not (file.has_changed() or self._read_failed):
+                return True
+            if file.has_changed() and file.was_rewritten():
                 self._start_over(file)
             for item in file.read() if file.path.exists() else ():
                 if isinstance(item, BadLine):
@@ -161,7 +203,9 @@ class Results:
                     self._apply(item, file.text)
         except OSError as error:
             self.warn_once("read", f"cannot read {file.path} ({error}). Results stay in memory.")
+            self._read_failed = True
             return False
+        self._read_failed = False
         if file.is_foreign:
             self.warn_once("foreign", f"{file.path} is not a results file and is left alone. Results stay in memory.")
         elif first_bad:
@@ -191,3 +235,19 @@ _by_path: dict[Path | None, Results] = {}
 def results_at(path: Path | None) -> Results:
     """The process's one object for a resolved path. None gives the results in memory."""
     return _by_path.get(path) or _by_path.setdefault(path, Results(path))
+
+
+@atexit.register
+def _save_all() -> None:
+    for results in list(_by_path.values()):
+        if results.has_unsaved_lines:
+            results.save(_EXIT_PATIENCE)
+
+
+def _after_fork() -> None:
+    for results in _by_path.values():
+        results.after_fork()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

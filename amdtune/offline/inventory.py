@@ -35,7 +35,7 @@ class Inventory:
                 self.unknown[item.worth_keeping] = None
             held_back.append(item)
         if file.is_foreign:
-            raise NotOurs(f"{path} is not a results file: no line of it starts with " + '{"format"')
+            raise NotOurs(f"{path} is not a results file: no line of it is one that amdtune writes")
         for item in held_back:
             complain(item)
         return self

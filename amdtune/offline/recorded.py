@@ -45,7 +45,7 @@ def tune_recorded(policy: Policy, call: Call, device: torch.device, budget: Budg
     after = results.entries.get(place)
     if failure := next((trial for trial in absent if trial.backend == STOCK), None):
         return Progress(call, "skipped", failure.reason)
-    if results.has_unsaved_lines:
+    if not results.save() or results.has_unsaved_lines:
         return Progress(call, "skipped", f"its results could not be written to {results.path}")
     if budget.remaining <= 0 and (choose(here, policy, after).wants_tuning or is_unfinished(absent)):
         return Progress(call, "left")

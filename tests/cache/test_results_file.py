@@ -87,6 +87,7 @@ def test_results_that_arrive_later_are_used_and_deleted_ones_are_not(tuned_text,
         lambda text: text.replace(b"\n", b"\r\n"),
         lambda text: b"\n \n" + text.replace(b"\n", b" \n\n"),
         lambda text: text.rstrip(),
+        lambda text: "\n".join(json.dumps(json.loads(line), sort_keys=True) for line in text.splitlines()).encode(),
     ],
 )
 def test_a_file_as_people_save_it_reads_and_grows_like_a_clean_one(tuned_text, tmp_path, saved_as):
