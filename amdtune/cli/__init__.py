@@ -8,22 +8,24 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import amdtune
-from amdtune.cli.errors import UsageError
-from amdtune.scope.report import printable
+from amdtune.cli.errors import USAGE_STATUS, UsageError, tell
 
 COMMANDS = ("run", "tune", "show", "merge", "doctor", "selftest")
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
+        tell(self.prog, f"{message} (see {self.prog} --help)")
+        self.exit(USAGE_STATUS)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="amdtune", description="A kernel autotuner for PyTorch on AMD GPUs.")
     parser.add_argument("--version", action="version", version=f"amdtune {amdtune.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    modules = {name: importlib.import_module(f"amdtune.cli.{name}") for name in COMMANDS}
+    argv = sys.argv[1:] if argv is None else argv
+    wanted = [name for name in COMMANDS if name in argv[:1]] or COMMANDS  # all but `run` import torch
+    modules = {name: importlib.import_module(f"amdtune.cli.{name}") for name in wanted}
     for name, module in modules.items():
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(subparsers.add_parser(name, help=summary, description=module.__doc__))
@@ -33,5 +35,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(modules[arguments.command].run(arguments))
     except UsageError as error:
-        print(f"amdtune {arguments.command}: {printable(str(error))}", file=sys.stderr)
-        return 2
+        tell(f"amdtune {arguments.command}", error)
+        return USAGE_STATUS

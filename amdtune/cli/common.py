@@ -1,4 +1,4 @@
-"""Flags and file handling that several commands share."""
+"""The policy that flags give, and file handling that several commands share."""
 
 import argparse
 import contextlib
@@ -19,25 +19,11 @@ from amdtune.scope.policy import Settings, parse_policy
 from amdtune.scope.report import printable
 
 
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
-
-
-def add_limit_flags(parser: argparse.ArgumentParser) -> None:
-    names: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
-    parser.add_argument("--backends", **names, help="allow only these backends, and stock")
-    parser.add_argument("--ops", **names, help="allow only these ops")
-    parser.add_argument("--tolerance", type=float, metavar="RTOL", help="relative to the result's largest element")
-    parser.add_argument("--atol", type=float, help="added to the tolerance")
-    parser.add_argument(
-        "--import", dest="modules", action="append", default=[], metavar="MODULE", help="one that registers candidates"
-    )
-
-
-def policy_of(arguments: argparse.Namespace) -> Policy:
+def policy_of(arguments: argparse.Namespace, folder: str | None = None) -> Policy:
+    """`--import` also looks in `folder`, by default the current one."""
     for module in arguments.modules:
         try:
-            sys.path.append(os.getcwd())
+            sys.path.append(folder or os.getcwd())
             importlib.import_module(module)
         except Exception as error:
             raise UsageError(f"cannot import {module}: {explain(error)}") from None

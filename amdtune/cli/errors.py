@@ -1,2 +1,15 @@
+"""Mistakes that the user can put right."""
+
+import sys
+
+USAGE_STATUS = 2
+
+
 class UsageError(Exception):
-    """Something that the user can put right. It is printed in one line, with no traceback."""
+    """It is printed in one line, with no traceback."""
+
+
+def tell(command: str, mistake: object) -> None:
+    from amdtune.scope.report import printable  # it imports torch, which `amdtune run` leaves to its script
+
+    print(f"{command}: {printable(str(mistake))}", file=sys.stderr)

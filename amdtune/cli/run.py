@@ -2,75 +2,93 @@
 
 import argparse
 import atexit
-import importlib.util
 import os
-import runpy
+import signal
 import sys
-import threading
-from pathlib import Path
-from typing import get_args
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
-from amdtune.cli import common
-from amdtune.cli.errors import UsageError
-from amdtune.policy import Kind, OnMiss
-from amdtune.scope.scope import Scope
+from amdtune.cli import flags
+from amdtune.cli.errors import USAGE_STATUS, UsageError, tell
+from amdtune.cli.everywhere import Everywhere
+from amdtune.cli.program import Program
+
+if TYPE_CHECKING:  # nothing here may import torch before the program does
+    from amdtune.scope.scope import Scope
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--persist", metavar="FILE", help="the results file")
-    parser.add_argument("--on-miss", choices=get_args(OnMiss), help="what a call with no result does (default: tune)")
+    parser.add_argument("--persist", type=_from_here, metavar="FILE", help="the results file")
+    parser.add_argument("--on-miss", choices=flags.ON_MISS, help="what a call with no result does (default: tune)")
     parser.add_argument("--budget", type=float, metavar="SECONDS", help="for tuning")
-    parser.add_argument("--intercept", choices=get_args(Kind))
+    parser.add_argument("--intercept", choices=flags.INTERCEPT)
     parser.add_argument("--no-keep-strides", dest="keep_strides", action="store_false", help="let channels-last flow")
-    common.add_limit_flags(parser)
+    flags.add_limit_flags(parser)
     parser.add_argument("--report", action="store_true", help="print the report to stderr at the end")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as for python")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """The program's SystemExit or exception passes through, so the exit status is its own."""
     script = arguments.script[arguments.script[:1] == ["--"] :]
-    program = [*arguments.module, *arguments.script] if arguments.module else script
-    if not program:
+    argv = [*arguments.module, *arguments.script] if arguments.module else script
+    if not argv:
         raise UsageError("name a script, or a module after -m")
-    scope = Scope(common.policy_of(arguments))
-    sys.argv = program
-    sys.path.insert(0, os.getcwd() if arguments.module else str(Path(program[0]).resolve().parent))
-    if not (_can_import(program[0]) if arguments.module else os.path.exists(program[0])):
-        raise UsageError(f"there is no {'module' if arguments.module else 'file'} {program[0]}")
+    if chosen := os.environ.get("AMDTUNE_PERSIST"):
+        os.environ["AMDTUNE_PERSIST"] = _from_here(chosen)
+    everywhere = Everywhere(partial(_make_scope, arguments, os.getcwd()), arguments.modules)
+    if "torch" in sys.modules:
+        everywhere.make_scope()
+    program = Program(argv, is_module=bool(arguments.module))
     if arguments.report:
-        atexit.register(lambda: print(scope.report(), file=sys.stderr))
-    _enter_on_new_threads(scope)
-    with scope:
-        if arguments.module:
-            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(program[0], run_name="__main__")
-    return 0
+        _at_end(lambda: _print_report(everywhere.scope))
+    everywhere.install()
+    with everywhere.on_this_thread():
+        status = program.run()
+    if not (status or "torch" in sys.modules):  # a wrong flag must still be named
+        everywhere.make_scope()
+    return status
 
 
-def _can_import(module: str) -> bool:
+def _from_here(path: str) -> str:
+    """The program may change folder before it imports torch."""
+    return os.path.join(os.getcwd(), os.path.expanduser(path))
+
+
+def _make_scope(arguments: argparse.Namespace, folder: str) -> "Scope":
+    from amdtune.cli.common import policy_of
+    from amdtune.scope.scope import Scope
+
     try:
-        return importlib.util.find_spec(module) is not None
-    except (ImportError, ValueError):
-        return False
+        return Scope(policy_of(arguments, folder))
+    except UsageError as error:  # this is inside the program's `import torch`, where it might catch an Exception
+        tell("amdtune run", error)
+        raise SystemExit(USAGE_STATUS) from None
 
 
-def _enter_on_new_threads(scope: Scope) -> None:
-    """For good: the program's threads may start others after its main thread has ended."""
-    start = threading.Thread.start
+def _print_report(scope: "Scope | None") -> None:
+    report = scope.report() if scope else "amdtune saw no call: the program did not import torch."
+    print(report, file=sys.stderr, flush=True)
 
-    def start_in_scope(thread: threading.Thread) -> None:
-        work = thread.run  # a subclass may have its own
 
-        def work_in_scope() -> None:
-            del thread.run  # or the thread would hold itself
-            with scope:
-                work()
+def _at_end(action: Callable[[], None]) -> None:
+    """At exit, or at a SIGTERM for which the program has no handler. Not in forked children."""
 
-        if not thread.name.startswith("amdtune") and thread.ident is None:
-            thread.run = work_in_scope  # type: ignore[method-assign]
-        start(thread)
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        try:
+            action()
+        finally:
+            signal.raise_signal(signal.SIGTERM)
 
-    threading.Thread.start = start_in_scope  # type: ignore[method-assign, assignment]
+    def leave_to_parent() -> None:
+        atexit.unregister(action)
+        if signal.getsignal(signal.SIGTERM) is terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    atexit.register(action)
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, terminate)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=leave_to_parent)

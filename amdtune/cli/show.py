@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from tabulate import tabulate
 
-from amdtune.cli import common
+from amdtune.cli import common, flags
 from amdtune.cli.errors import UsageError
 from amdtune.offline.page import page
 from amdtune.offline.summary import Listed, summarise
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--call", type=int, metavar="N", help="every candidate of the call in row N")
     parser.add_argument("--json", action="store_true", help='print {"rows": [...]}')
     parser.add_argument("--html", type=Path, metavar="OUT", help="write a page with charts")
-    common.add_limit_flags(parser)
+    flags.add_limit_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from amdtune.cache import Line, default_path, results_at
 from amdtune.cache.file import ResultsFile
-from amdtune.cli import common
+from amdtune.cli import common, flags
 from amdtune.cli.errors import UsageError
 from amdtune.offline import distributed, tunableop
 from amdtune.offline.inventory import Inventory, NotOurs
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--budget", type=float, default=math.inf, metavar="SECONDS", help="stop after this long")
     parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for a candidate that hangs")
-    common.add_limit_flags(parser)
+    flags.add_limit_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

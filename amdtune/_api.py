@@ -1,0 +1,25 @@
+"""What `import amdtune` offers. Importing this imports torch."""
+
+from amdtune import functional
+from amdtune.backends import register
+from amdtune.cache import Trial
+from amdtune.intercept.resolve import UntunedError
+from amdtune.ops import Tolerance
+from amdtune.scope.report import Report, Row, WholeCall
+from amdtune.scope.scope import Scope, disable, enable, report, tuned
+
+__all__ = [
+    "Report",
+    "Row",
+    "Scope",
+    "Tolerance",
+    "Trial",
+    "UntunedError",
+    "WholeCall",
+    "disable",
+    "enable",
+    "functional",
+    "register",
+    "report",
+    "tuned",
+]
