@@ -22,6 +22,27 @@ flash_sdp_enabled = _C._get_flash_sdp_enabled
 efficient_sdp_enabled = _C._get_mem_efficient_sdp_enabled
 cudnn_sdp_enabled = _C._get_cudnn_sdp_enabled
 math_sdp_enabled = _C._get_math_sdp_enabled
+# These are missing from some builds and versions of torch, in which they cannot be on.
+tunableop_enabled = getattr(_C, "_cuda_tunableop_is_enabled", bool)
+miopen_immediate = getattr(_C, "_get_miopen_immediate", bool)
+set_miopen_immediate = getattr(_C, "_set_miopen_immediate", bool)
+is_rocm_backward_pass = getattr(_C, "_rocm_is_backward_pass", bool)
+
+
+def prefers_ck_attention() -> bool:
+    return bool(_C._get_rocm_fa_preferred_backend() == _C._ROCmFABackend.Ck)
+
+
+def loaded_dnn_version() -> int:
+    """Of MIOpen or cuDNN, without torch's check that it is the version that torch was built for."""
+    return int(_C._cudnn.getVersionInt())
+
+
+def miopen_keeps_channels_last(ndim: int) -> bool:
+    """Torch's own decision, which depends on its build and on a variable. A real convolution would start a search."""
+    last = torch.empty([2] * ndim, device="meta").movedim(-1, 1)
+    layout = _C._conv_determine_backend_memory_format(last, last, _C._ConvBackend.Miopen)
+    return bool(layout != torch.contiguous_format)
 
 
 def reduced_fp32(library: str, op: str) -> bool:

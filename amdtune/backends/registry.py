@@ -14,12 +14,14 @@ import torch
 
 from amdtune.backends.candidate import Candidate, Kernel, Supports, explain
 from amdtune.backends.native import NativeBackend
+from amdtune.backends.subnormals import sparing_gradients
 from amdtune.ops import OPS, Args
 
 ENTRY_POINT_GROUP = "amdtune.backends"
 STOCK = "stock"
 NATIVE = ("hipblaslt", "rocblas", "aiter", "ck", "te")  # each races only after its self-test
-BUILT_IN = ("torch", "fft", "triton", "hip", *NATIVE)  # modules of this package
+BUILT_IN = ("torch", "fft", "triton", "hip", "miopen", *NATIVE)  # modules of this package
+_ON_REQUEST = {"fft": "it spreads a NaN or a rounding error everywhere", "miopen": "its searches can take minutes"}
 
 
 class Backend(Protocol):
@@ -140,8 +142,8 @@ def why_left_out(backend: str, device: torch.device, named: bool) -> str | None:
     """`named` says that an allowlist holds the backend."""
     if (reason := why_unusable(backend, device)) or named:
         return reason
-    if backend == "fft":
-        return "it takes part only when it is named in `backends`, as it spreads a NaN or a rounding error everywhere"
+    if backend in _ON_REQUEST:
+        return f"it takes part only when it is named in `backends`, as {_ON_REQUEST[backend]}"
     # Its libraries load with global symbols, which have crashed other packages in the process.
     if backend == "te" and "transformer_engine" not in sys.modules:
         return "it takes part only when it is named in `backends`, or already imported"
@@ -156,7 +158,8 @@ def registered(backend: str, op: str) -> list[Candidate]:
 def candidates(backend: str, op: str, args: Args) -> list[Candidate]:
     """Raises whatever a built-in backend does."""
     serves = backend in BUILT_IN and (backend not in NATIVE or op in native(backend).SERVES)
-    return [*registered(backend, op), *(module_of(backend).candidates(op, args) if serves else ())]
+    built_in = module_of(backend).candidates(op, args) if serves else ()
+    return [*registered(backend, op), *sparing_gradients(op, args, built_in)]
 
 
 def offers(backend: str, op: str, args: Args, named: bool = False) -> tuple[list[Candidate], str | None]:

@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 import torch
 
+from amdtune import _private
+
 
 class Machine(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """What a measurement holds for: a kind of device, and the libraries behind stock."""
@@ -36,8 +38,14 @@ def machine_of(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device)
     arch = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     runtime = f"hip {torch.version.hip}" if torch.version.hip else f"cuda {torch.version.cuda}"
-    dnn = str(torch.backends.cudnn.version() or "")
-    return Machine(f"{gpu.name}, {gpu.multi_processor_count} CUs", arch, version, runtime, dnn)
+    return Machine(f"{gpu.name}, {gpu.multi_processor_count} CUs", arch, version, runtime, _dnn_version())
+
+
+def _dnn_version() -> str:
+    try:
+        return str(torch.backends.cudnn.version() or "")
+    except RuntimeError:  # torch was built for another version, which does not stop its convolutions
+        return str(_private.loaded_dnn_version())
 
 
 def _cpu_name() -> str:

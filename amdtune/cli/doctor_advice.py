@@ -1,11 +1,15 @@
 """Settings and circumstances that cost speed and say nothing of it."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch.backends import cuda
+
+from amdtune import _private
+from amdtune.backends.torch.dnn import miopen_searches
 
 # A variable, the values at which it costs speed (None for any but 0), and why.
 _VARIABLES: list[tuple[str, tuple[str, ...] | None, str]] = [
@@ -25,6 +29,7 @@ _VARIABLES: list[tuple[str, tuple[str, ...] | None, str]] = [
 ]
 _AOTRITON = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 _NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"
+_INSTINCT = ("gfx908", "gfx90a", "gfx94", "gfx95")
 _NUMA_BALANCING = Path("/proc/sys/kernel/numa_balancing")
 
 
@@ -43,6 +48,11 @@ def advice_for(device: torch.device) -> Iterator[str]:
 def _why_no_gpu() -> str:
     if not torch.version.hip:
         return "No GPU is in use: this torch is not built for ROCm. For an AMD GPU, install ROCm's build of torch."
+    if sys.platform == "win32":
+        return (
+            "No GPU is in use: ROCm sees none. Check HIP_VISIBLE_DEVICES, that AMD's Adrenalin driver is the version "
+            "that this torch's release notes name, and that this torch is built for your card."
+        )
     return (
         "No GPU is in use: ROCm sees none. Check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES, and that you may "
         "open /dev/kfd and /dev/dri (the render group, or a container's --device options)."
@@ -66,9 +76,20 @@ def has_fused_attention(device: torch.device) -> bool:
 
 
 def _rocm(device: torch.device) -> Iterator[str]:
-    by_default = "2.9" <= torch.__version__ < "2.11"
-    if os.environ.get(_NHWC, "1" if by_default else "0") != "1":
-        yield f"Stock may copy channels-last tensors to NCHW for every convolution. Set {_NHWC}=1 for such models."
-    is_instinct = torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx9")
+    is_instinct = torch.cuda.get_device_properties(device).gcnArchName.startswith(_INSTINCT)
+    if miopen_searches(device):
+        yield (
+            "MIOpen searches for a kernel at each new size of convolution, which can take minutes. "
+            "MIOPEN_FIND_MODE=FAST skips that, and lets amdtune race more ways through MIOpen. "
+            "Stock may then get a slower kernel, so time your job both ways."
+        )
+    if not _private.miopen_keeps_channels_last(4):
+        risk = "It can be slower too" if is_instinct else "It has made Radeons much slower"
+        yield (
+            f"Stock copies channels-last tensors to NCHW for every convolution. {_NHWC}=1 stops that. "
+            f"{risk}, so time your job both ways."
+        )
+    elif not is_instinct:
+        yield f"MIOpen gets channels-last tensors, which has made Radeons much slower. Try {_NHWC}=0 too."
     if is_instinct and _NUMA_BALANCING.exists() and _NUMA_BALANCING.read_text().strip() == "1":
         yield "Automatic NUMA balancing is on, which can stall Instinct GPUs. Run `sysctl kernel.numa_balancing=0`."

@@ -1,7 +1,7 @@
 """PyTorch's process-wide switches that change what stock does. They are part of a call's key."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -45,6 +45,34 @@ def _reduced_fp32(library: str, op: str) -> Switch:
     return Switch(f"{library}.{op}.reduced_fp32", read, write, False, _private.fp32_precision_reader(library, op))
 
 
+def _variable(name: str, variable: str, default: str = "", meanings: Mapping[str, str] = {}) -> Switch:
+    """One that ROCm's libraries read once, so that no hit needs to. `meanings` unifies the ways to write a value."""
+
+    def read() -> str:
+        value = os.getenv(variable, "").upper() if torch.version.hip else ""
+        return meanings.get(value, value) or default
+
+    def write(value: str) -> None:
+        if value == default:
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = value
+
+    return Switch(name, read, write, default, None)
+
+
+def _flash_library() -> str:
+    return "ck" if _private.prefers_ck_attention() else "aotriton"
+
+
+def _math_precision() -> str:
+    return "reduced" if _cuda.fp16_bf16_reduction_math_sdp_allowed() else "fp32"
+
+
+def _set_math_precision(precision: str) -> None:
+    _cuda.allow_fp16_bf16_reduction_math_sdp(precision == "reduced")
+
+
 DETERMINISTIC = _switch("deterministic", _private.deterministic, torch.use_deterministic_algorithms, False)
 REDUCED_FP32 = {
     (device_type, op): _reduced_fp32(library, op)
@@ -54,23 +82,54 @@ REDUCED_FP32 = {
 MKLDNN = _flag("mkldnn", _private.mkldnn_enabled, torch.backends.mkldnn, "enabled", True)
 # It changes stock's speed and not its answer, and is slow to read: so only a call's first sight looks.
 BLAS = Switch("blas", _private.preferred_blas, _cuda.preferred_blas_library, "", None)
+TUNABLEOP = _switch("tunableop", _private.tunableop_enabled, torch.cuda.tunable.enable, False)
+_ANY_GEMM = [
+    TUNABLEOP,
+    _variable("rocblas.hipblaslt", "ROCBLAS_USE_HIPBLASLT"),
+    _variable("addmm.unfused", "DISABLE_ADDMM_CUDA_LT", meanings={"0": ""}),
+]
+# In no key, as it changes no time. But candidates may decline a backward pass, so a hit must tell the two apart.
+_BACKWARD = Switch("backward", bool, bool, False, _private.is_rocm_backward_pass if torch.version.hip else None)
 HALF_GEMM = {
     torch.float16: [
         _reduction("fp16", _private.fp16_reduction),
         _flag("fp16_accumulation", _private.fp16_accumulation, _cuda.matmul, "allow_fp16_accumulation", False),
+        *_ANY_GEMM,
+        _BACKWARD,
     ],
-    torch.bfloat16: [_reduction("bf16", _private.bf16_reduction)],
+    torch.bfloat16: [_reduction("bf16", _private.bf16_reduction), *_ANY_GEMM],
+    torch.float32: _ANY_GEMM,
+    torch.float64: _ANY_GEMM,
 }
+_FIND_MODES = {"1": "NORMAL", "2": "FAST", "3": "HYBRID", "5": "", "DYNAMIC_HYBRID": ""}
+MIOPEN_FIND_MODE = _variable("miopen.find_mode", "MIOPEN_FIND_MODE", meanings=_FIND_MODES)
+MIOPEN_FIND_ENFORCE = _variable("miopen.find_enforce", "MIOPEN_FIND_ENFORCE", meanings={"1": "", "NONE": ""})
+MIOPEN_IMMEDIATE = Switch(
+    "miopen.immediate",
+    lambda: bool(torch.version.hip and _private.miopen_immediate()),
+    _private.set_miopen_immediate,
+    False,
+    _private.miopen_immediate if torch.version.hip else None,
+)
 CUDNN = [
     _flag("cudnn", _private.cudnn_enabled, torch.backends.cudnn, "enabled", True),
     _flag("cudnn.benchmark", _private.cudnn_benchmark, torch.backends.cudnn, "benchmark", False),
     _flag("cudnn.deterministic", _private.cudnn_deterministic, torch.backends.cudnn, "deterministic", False),
+    MIOPEN_FIND_MODE,
+    MIOPEN_FIND_ENFORCE,
+    MIOPEN_IMMEDIATE,
 ]
 _NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"  # decides the layout of MIOpen's results
 MIOPEN_NHWC = _switch("miopen.nhwc", partial(os.getenv, _NHWC, ""), partial(os.environ.__setitem__, _NHWC), "")
-ATTENTION = [
+SDP_KERNELS = [
     _switch("sdp.flash", _private.flash_sdp_enabled, _cuda.enable_flash_sdp, True),
     _switch("sdp.efficient", _private.efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp, True),
     _switch("sdp.cudnn", _private.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp, True),
     _switch("sdp.math", _private.math_sdp_enabled, _cuda.enable_math_sdp, True),
+]
+ATTENTION = [
+    *SDP_KERNELS,
+    Switch("sdp.math_precision", _math_precision, _set_math_precision, "fp32", None),
+    Switch("sdp.flash_library", _flash_library, _cuda.preferred_rocm_fa_library, "aotriton", None),
+    _variable("sdp.aotriton_experimental", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "0"),
 ]

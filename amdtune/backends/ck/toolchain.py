@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,6 +87,8 @@ class Toolchain:
 @functools.cache
 def find() -> Toolchain | str:
     """The toolchain, or why there is none."""
+    if sys.platform == "win32":
+        return "amdtune's binding to Composable Kernel needs Linux"
     on_path = shutil.which("hipcc")
     roots = [os.environ.get("ROCM_PATH"), on_path and Path(on_path).resolve().parent.parent, "/opt/rocm"]
     with_hipcc = [Path(root) for root in roots if root and Path(root, "bin/hipcc").exists()]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune.backends.candidate import Supports
+from amdtune.backends.torch.dnn import why_one_layout
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, blocks, route, why_not_upcast
 from amdtune.ops.conv import hangs_in_channels_last, output_size, zero_pad
 
@@ -41,6 +42,14 @@ class Conv(NamedTuple):
 
     def run(self) -> Tensor:
         return torch.convolution(*self[:6], False, (0,) * len(self.stride), self.groups)
+
+    def run_with_library(self, enabled: bool) -> Tensor:
+        """As under this value of `cudnn.enabled`, but for this call alone."""
+        geometry = *self[:6], False, (0,) * len(self.stride), self.groups
+        deterministic = _private.deterministic() or _private.cudnn_deterministic()
+        benchmark = tf32 = False
+        out: Tensor = _private.convolution(*geometry, benchmark, deterministic, enabled, tf32)
+        return out
 
     def part(self, images: slice, *outputs: slice) -> "Conv":
         """The convolution that gives just these outputs."""
@@ -79,9 +88,12 @@ def conv_supports(may_gain: Callable[[Conv], bool | str]) -> Supports:
     return supports
 
 
-def conv_route(*ops: str, supports: Callable[[Conv], bool | str]) -> Callable[[Callable[[Conv], Tensor]], None]:
+def conv_route(
+    *ops: str, supports: Callable[[Conv], bool | str], new_problem: bool = False
+) -> Callable[[Callable[[Conv], Tensor]], None]:
     def add(fn: Callable[[Conv], Tensor]) -> None:
-        route(*ops, supports=conv_supports(supports), name=fn.__name__)(lambda *args: fn(Conv(*args)))
+        adding = route(*ops, supports=conv_supports(supports), name=fn.__name__, new_problem=new_problem)
+        adding(lambda *args: fn(Conv(*args)))
 
     return add
 
@@ -97,10 +109,14 @@ def _is_channels_last(x: Tensor) -> bool:
 def _channels_last_may_gain(conv: Conv) -> bool | str:
     if hangs_in_channels_last(conv.x, conv.groups):
         return "oneDNN can hang on a grouped 16-bit convolution in channels-last"
-    return not _is_channels_last(conv.x) or "the input is channels-last already"
+    return (
+        why_one_layout(conv.x.device, conv.x.ndim)
+        or not _is_channels_last(conv.x)
+        or "the input is channels-last already"
+    )
 
 
-@conv_route(*CONVS, supports=_channels_last_may_gain)
+@conv_route(*CONVS, supports=_channels_last_may_gain, new_problem=True)
 def channels_last(conv: Conv) -> Tensor:
     flat = conv.x.ndim == 3
     if flat:  # torch knows no channels-last in one dimension
@@ -111,10 +127,12 @@ def channels_last(conv: Conv) -> Tensor:
 
 
 def _has_channels_last_operand(conv: Conv) -> bool | str:
-    return _is_channels_last(conv.x) or _is_channels_last(conv.weight) or "no operand is channels-last"
+    if not (_is_channels_last(conv.x) or _is_channels_last(conv.weight)):
+        return "no operand is channels-last"
+    return why_one_layout(conv.x.device, conv.x.ndim) or True
 
 
-@conv_route("conv2d", "conv3d", supports=_has_channels_last_operand)
+@conv_route("conv2d", "conv3d", supports=_has_channels_last_operand, new_problem=True)
 def channels_first(conv: Conv) -> Tensor:
     weight = conv.weight.clone(memory_format=torch.contiguous_format)  # `contiguous` keeps a 1x1 filter's strides
     return conv._replace(x=conv.x.contiguous(), weight=weight).run()
@@ -132,13 +150,8 @@ def _bypass_may_gain(conv: Conv) -> bool | str:
 
 @conv_route(*CONVS, supports=_bypass_may_gain)
 def without_dnn(conv: Conv) -> Tensor:
-    """Torch's own kernels, as under `cudnn.enabled = False`, but for this call alone."""
-    no_padding = (0,) * len(conv.stride)
-    benchmark, deterministic, use_library, tf32 = False, torch.are_deterministic_algorithms_enabled(), False, False
-    out: Tensor = _private.convolution(
-        *conv[:6], False, no_padding, conv.groups, benchmark, deterministic, use_library, tf32
-    )
-    return out
+    """Torch's own kernels."""
+    return conv.run_with_library(False)
 
 
 def _unfold_and_multiply(conv: Conv) -> Tensor:
@@ -158,7 +171,7 @@ def gemm(conv: Conv) -> Tensor:
     return conv.in_parts(_unfold_and_multiply, WORKSPACE_BYTES // column_bytes)
 
 
-@conv_route(*CONVS, supports=lambda conv: why_not_upcast(*conv[:3]) or True)
+@conv_route(*CONVS, supports=lambda conv: why_not_upcast(*conv[:3]) or True, new_problem=True)
 def upcast(conv: Conv) -> Tensor:
     """In fp32, for libraries that are fast only there."""
     weight, bias = conv.weight.float(), None if conv.bias is None else conv.bias.float()
@@ -167,7 +180,7 @@ def upcast(conv: Conv) -> Tensor:
     return conv.in_parts(lambda part: Conv(part.x.float(), weight, bias, *part[3:]).run(), positions)
 
 
-@conv_route("conv3d", supports=lambda conv: True)
+@conv_route("conv3d", supports=lambda conv: True, new_problem=True)
 def as_conv2d(conv: Conv) -> Tensor:
     """Frames become the batch, and the filter's depth joins its channels: one conv2d, rounded once."""
     x, depth = zero_pad(conv.x, (conv.padding[0], 0, 0)), conv.kernel[0]

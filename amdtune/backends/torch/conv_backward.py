@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from amdtune.backends.candidate import Kernel
+from amdtune.backends.torch.dnn import why_one_layout
 from amdtune.backends.torch.routes import route
 from amdtune.ops import Op
 from amdtune.ops.conv import hangs_in_channels_last
@@ -17,7 +18,7 @@ _MOST_TAPS = 27
 def _channels_last_may_gain(grad: Tensor, x: Tensor, *rest: Any) -> bool | str:
     if x.ndim == 3 or hangs_in_channels_last(x, rest[-1]):
         return "it is 1-D, or oneDNN could hang on it"
-    return x.stride(1) != 1 or "the input is channels-last already"
+    return why_one_layout(x.device, x.ndim) or x.stride(1) != 1 or "the input is channels-last already"
 
 
 def _in_channels_last(op: Op) -> Kernel:
@@ -31,7 +32,7 @@ def _in_channels_last(op: Op) -> Kernel:
 
 
 for _op in (INPUT_GRADIENT, WEIGHT_GRADIENT):
-    route(_op.name, supports=_channels_last_may_gain)(_in_channels_last(_op))
+    route(_op.name, supports=_channels_last_may_gain, new_problem=True)(_in_channels_last(_op))
 
 
 def _full_padding(weight: Tensor, padding: tuple[int, ...], dilation: tuple[int, ...]) -> list[int]:
@@ -44,7 +45,7 @@ def _is_a_forward_convolution(*args: Any) -> bool | str:
     return plain or "it has a stride, groups or more padding than filter"
 
 
-@route(INPUT_GRADIENT.name, supports=_is_a_forward_convolution)
+@route(INPUT_GRADIENT.name, supports=_is_a_forward_convolution, new_problem=True)
 def as_forward(*args: Any) -> Tensor:
     """Libraries often have better kernels for the forward pass."""
     grad, x, weight, stride, padding, dilation, _ = args

@@ -2,22 +2,39 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from amdtune.backends.candidate import Candidate, Kernel, Supports
+from amdtune.backends.torch.dnn import why_search
 from amdtune.kernels.chip import cdiv
 
 VERSION = "1"  # raise it when a route changes what it computes, or how fast
 WORKSPACE_BYTES = 2**28  # what a route may allocate beyond copies of its operands and result
 
 ROUTES: dict[str, list[Candidate]] = {}
+NEW_PROBLEMS: dict[str, list[Candidate]] = {}  # the routes that can make MIOpen search, without their care for that
 
 
-def route(*ops: str, supports: Supports, name: str | None = None) -> Callable[[Kernel], Kernel]:
+def route(
+    *ops: str, supports: Supports, name: str | None = None, new_problem: bool = False
+) -> Callable[[Kernel], Kernel]:
+    """`new_problem` says that it calls the library for a convolution which stock would not."""
+
+    def without_a_search(*args: Any) -> Any:
+        answer = supports(*args)
+        return (why_search(args[0].device) or True) if answer is True else answer
+
     def add(fn: Kernel) -> Kernel:
+        candidate = Candidate.of(fn, "torch", name or fn.__name__, VERSION, supports)
         for op in ops:
-            ROUTES.setdefault(op, []).append(Candidate.of(fn, "torch", name or fn.__name__, VERSION, supports))
+            ROUTES.setdefault(op, []).append(
+                replace(candidate, supports=without_a_search) if new_problem else candidate
+            )
+            if new_problem:
+                NEW_PROBLEMS.setdefault(op, []).append(candidate)
         return fn
 
     return add

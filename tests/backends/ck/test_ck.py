@@ -5,6 +5,7 @@ tests/backends/rocm builds and drives the real binding.
 
 import ctypes
 import math
+import types
 
 import pytest
 import torch
@@ -120,3 +121,9 @@ def test_only_the_self_test_builds_and_a_failure_names_its_error(rocm, tmp_path)
 def test_a_rocm_of_another_major_version_than_torchs_is_not_used(rocm, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4.1")
     assert "has HIP 7, and torch has HIP 6" in toolchain.find()
+
+
+def test_on_windows_the_binding_is_said_to_need_linux(rocm, monkeypatch):
+    (rocm / "bin/hipcc").rename(rocm / "bin/hipcc.exe")
+    monkeypatch.setattr(toolchain, "sys", types.SimpleNamespace(platform="win32"))
+    assert "needs Linux" in toolchain.find()

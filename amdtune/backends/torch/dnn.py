@@ -1,0 +1,32 @@
+"""What MIOpen would make of a convolution other than the user's own."""
+
+import torch
+
+from amdtune import _private
+from amdtune.backends.native import why_not_rocm
+from amdtune.ops import switches
+
+
+def uses_miopen(device: torch.device) -> bool:
+    return not why_not_rocm(device) and torch.backends.cudnn.enabled
+
+
+def miopen_searches(device: torch.device) -> bool:
+    """Whether each new problem sets MIOpen compiling and timing its kernels. That can take minutes, and cannot be
+    interrupted."""
+    is_fast = switches.MIOPEN_FIND_MODE.value() == "FAST" and not switches.MIOPEN_FIND_ENFORCE.value()
+    return uses_miopen(device) and not (is_fast or switches.MIOPEN_IMMEDIATE.value())
+
+
+def why_search(device: torch.device) -> str | None:
+    """Against giving the library other sizes, another layout or another dtype."""
+    if miopen_searches(device):
+        return "MIOpen would search for a kernel. Set MIOPEN_FIND_MODE=FAST, or name `miopen` in `backends`"
+    return None
+
+
+def why_one_layout(device: torch.device, ndim: int) -> str | None:
+    """Against changing the operands' layout."""
+    if uses_miopen(device) and not _private.miopen_keeps_channels_last(max(ndim, 4)):
+        return "torch gives MIOpen only channels-first tensors here. See PYTORCH_MIOPEN_SUGGEST_NHWC"
+    return None

@@ -1,0 +1,77 @@
+"""Whatever changes stock's speed is in the key, and only where it does."""
+
+import json
+
+import pytest
+import torch
+
+from amdtune.ops import OPS
+from amdtune.ops.base import switched, switches_of
+from tests.fakes import run_python
+
+ATTENTION = "scaled_dot_product_attention"
+AOTRITON = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+
+
+def in_keys(dtype=torch.float16):
+    return {op: set(switched(switches_of(OPS[op], "cuda", dtype))) for op in (ATTENTION, "conv2d", "linear")}
+
+
+def added(before, after):
+    return {op: dict(after[op] - before[op]) for op in before if after[op] != before[op]}
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "expected"),
+    [
+        (AOTRITON, "1", {ATTENTION: {"sdp.aotriton_experimental": "1"}}),
+        (AOTRITON, "0", {}),
+        ("MIOPEN_FIND_MODE", "2", {"conv2d": {"miopen.find_mode": "FAST"}}),
+        ("MIOPEN_FIND_MODE", "fast", {"conv2d": {"miopen.find_mode": "FAST"}}),
+        ("MIOPEN_FIND_MODE", "DYNAMIC_HYBRID", {}),
+        ("MIOPEN_FIND_ENFORCE", "3", {"conv2d": {"miopen.find_enforce": "3"}}),
+        ("ROCBLAS_USE_HIPBLASLT", "0", {"linear": {"rocblas.hipblaslt": "0"}}),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("hip", ["7.0.0", None])
+def test_a_variable_of_rocms_enters_the_keys_of_its_ops(variable, value, expected, dtype, hip, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.delenv(variable, raising=False)
+    before = in_keys(dtype)
+    monkeypatch.setenv(variable, value)
+    assert added(before, in_keys(dtype)) == (expected if hip else {})
+
+
+def test_torchs_settings_enter_the_keys_and_a_worker_can_restore_them():
+    prelude = """
+import json, types, torch
+state = types.SimpleNamespace(tunable=False, flash=torch._C._ROCmFABackend.Default, immediate=False)
+torch.version.hip = "7.0.0"
+for getter, setter, name in [
+    ("_cuda_tunableop_is_enabled", "_cuda_tunableop_enable", "tunable"),
+    ("_get_rocm_fa_preferred_backend", "_set_rocm_fa_preferred_backend", "flash"),
+    ("_get_miopen_immediate", "_set_miopen_immediate", "immediate"),
+]:
+    setattr(torch._C, getter, lambda name=name: getattr(state, name))
+    setattr(torch._C, setter, lambda value, name=name: setattr(state, name, value))
+"""
+    code = """
+        from tests.ops.test_switches import OPS, added, in_keys, switches_of
+        before = in_keys()
+        torch.cuda.tunable.enable()
+        torch.backends.cuda.preferred_rocm_fa_library("ck")
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        state.immediate = True
+        print(json.dumps(changed := added(before, in_keys())))
+        for op, names in changed.items():
+            for switch in switches_of(OPS[op], "cuda", torch.float16):
+                if switch.name in names:
+                    switch.write(switch.default)
+        assert in_keys() == before
+    """
+    assert json.loads(run_python(code, prelude=prelude)) == {
+        ATTENTION: {"sdp.flash_library": "ck", "sdp.math_precision": "reduced"},
+        "conv2d": {"miopen.immediate": True},
+        "linear": {"tunableop": True},
+    }
