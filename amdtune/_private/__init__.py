@@ -5,5 +5,6 @@ from amdtune._private.graphs import *
 from amdtune._private.guards import *
 from amdtune._private.launch import *
 from amdtune._private.modes import *
+from amdtune._private.modules import *
 from amdtune._private.operators import *
 from amdtune._private.switches import *
