@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from amdtune import _private
+from amdtune.kernels.chip import cdiv
 from amdtune.ops import tokens
 from amdtune.ops.spec import DTYPES, TensorSpec
 
@@ -25,6 +26,22 @@ def allocator(spec: TensorSpec, device: torch.device) -> Callable[[], Tensor]:
     if device.type == "cuda":
         return _private.gpu_allocator(spec.shape, spec.strides, DTYPES[spec.dtype])
     return partial(torch.empty_strided, spec.shape, spec.strides, dtype=DTYPES[spec.dtype], device=device)
+
+
+def with_aligned_runs(spec: TensorSpec, dim: int) -> TensorSpec:
+    """`spec` with each dense run along `dim` starting at a multiple of 16 elements. Broadcast dimensions stay so."""
+    strides, extent = [0] * spec.ndim, 1
+    for each in [dim, *(other for other in reversed(spec.order) if other != dim)]:
+        strides[each] = extent
+        extent = cdiv(extent * spec.shape[each], 16) * 16
+    return TensorSpec(spec.shape, tuple(strides), spec.dtype)
+
+
+def realigner(spec: TensorSpec, aligned: TensorSpec, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Copies a tensor into the layout from `with_aligned_runs`, in which whole vectors can be read past a run's end."""
+    shape = [n if step else 1 for n, step in zip(aligned.shape, aligned.strides, strict=True)]
+    new = allocator(TensorSpec.contiguous([cdiv(aligned.span, 16) * 16], spec.dtype), device)
+    return lambda tensor: new().as_strided(shape, aligned.strides).copy_(tensor.as_strided(shape, spec.strides))
 
 
 def scratch(*shape: int) -> TensorSpec:
@@ -56,6 +73,10 @@ def broadcast_strides(spec: TensorSpec | None, ndim: int) -> list[int]:
     return [0] * (ndim - len(own)) + own
 
 
+def as_3d(values: Sequence[int], neutral: int) -> tuple[int, ...]:
+    return (neutral,) * (3 - len(values)) + tuple(values)
+
+
 class Rows(NamedTuple):
     height: int
     width: int
@@ -78,6 +99,10 @@ class Planes(NamedTuple):
     batch_stride: int
     channel_stride: int
     pixel_stride: int
+
+    @property
+    def is_channels_last(self) -> bool:
+        return self.channel_stride == 1 and self.pixel_stride != 1
 
 
 def as_planes(spec: TensorSpec) -> Planes | None:

@@ -49,11 +49,15 @@ def bf16_in_the_interpreter(monkeypatch):
     )
 
 
+def raced(backend, op, args):
+    return [candidate for candidate in offers(backend, op, args)[0] if candidate.raced]
+
+
 def hold_to_contract(op, sample, backends=BACKENDS):
     """Returns the backends of the candidates that took the call."""
     ran, failures = set(), []
     for backend in backends:
-        candidates = offers(backend, op, sample.args)[0]
+        candidates = raced(backend, op, sample.args)
         if INTERPRETED and not FULL_SWEEP:  # it is slow: one schedule of each kernel, whole and split, shows the logic
             kinds = {(re.sub(r"_\d.*", "", c.name), bool(re.search(r"_k\d", c.name))): c for c in reversed(candidates)}
             candidates = kinds.values()
@@ -96,7 +100,7 @@ def test_group_norm_variance_holds_up_under_a_large_mean(layout, device):
     x = (torch.randn(2, 8, 96, 96, device=device) + 1000).contiguous(memory_format=layout)
     args = (x, 2, None, None, 1e-5)
     sample = Sample(OPS["group_norm"], args, synthetic=False)
-    candidates = [c for backend in {"triton", "hip"} & set(BACKENDS) for c in offers(backend, "group_norm", args)[0]]
+    candidates = [c for backend in {"triton", "hip"} & set(BACKENDS) for c in raced(backend, "group_norm", args)]
     errors = [sample.check(c.build(sample.result, *args)(*args)).error for c in candidates if not c.refusal(args)]
     assert max(errors) < 5e-4  # E[x^2] - E[x]^2 in fp32 is off by about 0.1 here
 
@@ -128,7 +132,7 @@ def test_candidates_run_on_the_current_stream(case, device):
     sample = sample_of(case, device)
     tensors = [arg for arg in sample.args if torch.is_tensor(arg)]
     first, original = tensors[0], tensors[0].clone()
-    for candidate in (c for backend in BACKENDS for c in offers(backend, case.op, sample.args)[0]):
+    for candidate in (c for backend in BACKENDS for c in raced(backend, case.op, sample.args)):
         if candidate.refusal(sample.args) is None:
             kernel = candidate.build(sample.result, *sample.args)
             expected = sample.check(kernel(*sample.args))
@@ -172,7 +176,7 @@ def test_own_kernels_beyond_two_billion_elements(case, device):
     args = random_args(op, case.specs, device)
     expected = op.reference(*(arg[-2:] if torch.is_tensor(arg) and len(arg) == batch else arg for arg in args))
     result = TensorSpec.contiguous(op.result_shape(*case.specs), case.specs[0].dtype)
-    candidates = [c for backend in {"triton", "hip"} & set(BACKENDS) for c in offers(backend, case.op, args)[0]]
+    candidates = [c for backend in {"triton", "hip"} & set(BACKENDS) for c in raced(backend, case.op, args)]
     ours = [c for c in candidates if not c.refusal(args) and not c.name.startswith("library")]
     assert ours
     for candidate in ours:

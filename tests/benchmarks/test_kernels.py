@@ -59,7 +59,8 @@ def fastest(backend, op, sets, result=None, only=""):
     """The name and graph of the backend's best candidate."""
     args = sets[0]
     result = result or TensorSpec.of(OPS[op].stock(*args))
-    candidates = [c for c in offers(backend, op, args)[0] if c.name.startswith(only) and not c.refusal(args)]
+    raced = [c for c in offers(backend, op, args)[0] if c.raced]
+    candidates = [c for c in raced if c.name.startswith(only) and not c.refusal(args)]
     with ThreadPoolExecutor() as pool:
         kernels = list(pool.map(lambda candidate: candidate.build(result, *args), candidates))
     graphs = {c.name: Replayed(conformed(kernel, result), sets) for c, kernel in zip(candidates, kernels, strict=True)}

@@ -29,6 +29,7 @@ class Offer(NamedTuple):
     refusal: Callable[..., str | None]
     schedules: Callable[..., Iterable[Schedule | None]]  # of (chip, *specs)
     build: Callable[..., Kernel]  # of (chip, schedule, result, *specs)
+    nearby: Callable[..., Iterable[Schedule]] = lambda *_: ()  # those that calls of other sizes may have raced
 
 
 def candidates(op: str, args: Args, chip: Chip) -> Iterator[Candidate]:
@@ -39,10 +40,14 @@ def candidates(op: str, args: Args, chip: Chip) -> Iterator[Candidate]:
         def build(schedule: Schedule | None, result: TensorSpec, *args: Any, offer: Offer = offer) -> Kernel:
             return offer.build(chip, schedule, result, *specs_of(args))
 
-        # A refusal is reported once for the kernel, not once for each schedule.
-        for schedule in offer.schedules(chip, *specs) if supports(*args) is True else [None]:
+        raced: dict[Schedule | None, bool] = {None: True}  # a refusal is reported once, not for each schedule
+        if supports(*args) is True:
+            raced = dict.fromkeys(offer.schedules(chip, *specs), True)
+            raced |= {each: False for each in offer.nearby(chip, *specs) if each not in raced}
+        for schedule, is_raced in raced.items():
             name = f"{offer.name}_{schedule.name}" if schedule else offer.name
-            yield Candidate("triton", name, VERSION, partial(build, schedule), supports, chip.device.type == "cuda")
+            compiles = chip.device.type == "cuda"
+            yield Candidate("triton", name, VERSION, partial(build, schedule), supports, compiles, raced=is_raced)
 
 
 def _reduced_fp32(spec: TensorSpec, op: str) -> bool:
@@ -66,12 +71,15 @@ def _scaled(*specs: Any) -> gemm.Product:
     return gemm.Product(a, b, bias, scales=(scale_a, scale_b), fast_accum=fast_accum)
 
 
-def _product_offer(name: str, product: Callable[..., gemm.Product], schedules: Any, kernel: Any) -> Offer:
+def _product_offer(
+    name: str, product: Callable[..., gemm.Product], schedules: Any, kernel: Any, nearby: Any = lambda *_: ()
+) -> Offer:
     return Offer(
         name,
         lambda *specs: product(*specs).refusal(),
         lambda chip, *specs: schedules(chip, product(*specs)),
         lambda chip, schedule, result, *specs: kernel(chip, schedule, result, product(*specs)),
+        lambda chip, *specs: nearby(chip, product(*specs)),
     )
 
 
@@ -105,8 +113,9 @@ def _activation_offer(function: Callable[..., activation.Function]) -> Offer:
     return Offer(
         "pointwise",
         lambda x, _: activation.plain_refusal(x),
-        lambda chip, x, _: activation.schedules(chip, x.numel),
+        lambda chip, x, _: activation.plain_schedules(chip, x),
         lambda chip, schedule, _, x, option: activation.Plain(chip, schedule, function(option), x),
+        lambda chip, x, _: activation.all_schedules(chip, x.numel),
     )
 
 
@@ -114,7 +123,7 @@ def _gated_offer(function: activation.Function) -> Offer:
     return Offer(
         "gated",
         activation.gated_refusal,
-        lambda chip, x: activation.schedules(chip, x.shape[-1] // 2),
+        lambda chip, x: activation.all_schedules(chip, x.shape[-1] // 2),
         lambda chip, schedule, _, x: activation.Gated(chip, schedule, function, x),
     )
 
@@ -128,9 +137,8 @@ def _row_norm_offer(kernel: Callable[..., Kernel]) -> Offer:
     )
 
 
+# Kernels, like their schedules, are in order of promise.
 _CONV_OFFERS = [
-    _library_offer("library_then_bias", to_channels_last=False),
-    _library_offer("library_channels_last", to_channels_last=True),
     Offer(
         "implicit_gemm",
         lambda *specs: conv.Conv(*specs).refusal(),
@@ -138,6 +146,7 @@ _CONV_OFFERS = [
         lambda chip, schedule, result, *specs: conv.ImplicitGemm(
             chip, schedule, result, conv.Conv(*specs), _reduced_fp32(specs[0], "conv")
         ),
+        lambda chip, *specs: conv.nearby_gemm_schedules(chip, conv.Conv(*specs)),
     ),
     Offer(
         "depthwise",
@@ -145,17 +154,19 @@ _CONV_OFFERS = [
         lambda chip, *specs: conv.depthwise_schedules(chip, conv.Conv(*specs)),
         lambda chip, schedule, result, *specs: conv.Depthwise(chip, schedule, result, conv.Conv(*specs)),
     ),
+    _library_offer("library_channels_last", to_channels_last=True),
+    _library_offer("library_then_bias", to_channels_last=False),
 ]
 
 _OFFERS: dict[str, list[Offer]] = {
     **{
         op: [
             _product_offer("skinny", product, gemm.skinny_schedules, gemm.Skinny),
-            _product_offer("tiled", product, gemm.tiled_schedules, gemm.Tiled),
+            _product_offer("tiled", product, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules),
         ]
         for op, product in [("linear", _linear), ("matmul", _matmul)]
     },
-    "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled)],
+    "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules)],
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _CONV_OFFERS),
     "scaled_dot_product_attention": [
         Offer(
@@ -165,6 +176,7 @@ _OFFERS: dict[str, list[Offer]] = {
             lambda chip, schedule, result, *specs: attention.Attention(
                 chip, schedule, result, attention.Problem(*specs), _reduced_fp32(specs[0], "matmul")
             ),
+            lambda chip, *specs: attention.nearby_schedules(chip, attention.Problem(*specs)),
         )
     ],
     "group_norm": [
@@ -173,6 +185,7 @@ _OFFERS: dict[str, list[Offer]] = {
             lambda x, _, weight, bias, __: channel_norm.refusal(x, weight, bias),
             lambda chip, x, *_: channel_norm.schedules(chip, x),
             channel_norm.GroupNorm,
+            lambda chip, *_: channel_norm.nearby_schedules(chip),
         )
     ],
     "batch_norm": [
@@ -181,6 +194,7 @@ _OFFERS: dict[str, list[Offer]] = {
             lambda *specs: channel_norm.refusal(*specs[:5]),
             lambda chip, x, *_: channel_norm.schedules(chip, x),
             channel_norm.BatchNorm,
+            lambda chip, *_: channel_norm.nearby_schedules(chip),
         )
     ],
     "layer_norm": [_row_norm_offer(row_norm.LayerNorm)],

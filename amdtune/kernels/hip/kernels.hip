@@ -1,6 +1,6 @@
 // No headers: users have hipRTC, but often no toolchain. The builder defines
 //   T, W      the types of the data and of the parameters: float, half_t or bfloat_t
-//   VECTOR    the elements that a thread moves at once, which divides every width and pitch
+//   VECTOR    the elements that a thread moves at once, which divides every width and pitch of a row
 //   THREADS   the size of a block, a multiple of 64
 
 typedef long long index_t;
@@ -25,12 +25,13 @@ __device__ inline void narrow(float x, bfloat_t& y) {  // to the nearest, ties t
   y.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-template <class E>
-struct alignas(sizeof(E) * VECTOR < 16 ? sizeof(E) * VECTOR : 16) Vector { E at[VECTOR]; };
+template <class E, int N = VECTOR>
+struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16) Vector { E at[N]; };
 
-template <class E>
-__device__ inline Vector<E> load(const E* from) { return *reinterpret_cast<const Vector<E>*>(from); }
-__device__ inline void store(T* to, Vector<T> values) { *reinterpret_cast<Vector<T>*>(to) = values; }
+template <int N = VECTOR, class E>
+__device__ inline Vector<E, N> load(const E* from) { return *reinterpret_cast<const Vector<E, N>*>(from); }
+template <int N>
+__device__ inline void store(T* to, Vector<T, N> values) { *reinterpret_cast<Vector<T, N>*>(to) = values; }
 
 // The sum over the block, in every thread. A wave has 64 lanes on CDNA, and 32 on RDNA and NVIDIA.
 __device__ inline float block_sum(float value) {
@@ -45,7 +46,8 @@ __device__ inline float block_sum(float value) {
 }
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
-#define EACH_VECTOR(i, first, end) for (index_t i = (first) + threadIdx.x * VECTOR; i < (end); i += THREADS * VECTOR)
+#define EACH_RUN(N, i, first, end) for (index_t i = (first) + threadIdx.x * N; i < (end); i += THREADS * N)
+#define EACH_VECTOR(i, first, end) EACH_RUN(VECTOR, i, first, end)
 #define EACH_LANE(j) for (int j = 0; j < VECTOR; j++)
 
 __device__ inline index_t smaller(index_t a, index_t b) { return a < b ? a : b; }
@@ -97,6 +99,31 @@ GATED(silu_and_mul, Silu)
 GATED(gelu_and_mul, Gelu)
 GATED(gelu_tanh_and_mul, GeluTanh)
 
+// An image can have any size. These two narrow their vectors until they divide it, so that one binary serves all.
+template <int N>
+__device__ inline void add_deviations(const T* x, index_t count, index_t size, float pivot, float& sum, float& squares) {
+  if (N > 1 && size % N) return add_deviations<(N + 1) / 2>(x, count, size, pivot, sum, squares);
+  EACH_RUN(N, i, 0, count) {
+    Vector<T, N> values = load<N>(x + i);
+    for (int j = 0; j < N; j++) {
+      float deviation = widen(values.at[j]) - pivot;
+      sum += deviation;
+      squares += deviation * deviation;
+    }
+  }
+}
+
+template <int N>
+__device__ inline void normalise(const T* __restrict__ x, T* __restrict__ out, index_t first, index_t end,
+                                 index_t pixels, float mean, float scale, float shift) {
+  if (N > 1 && pixels % N) return normalise<(N + 1) / 2>(x, out, first, end, pixels, mean, scale, shift);
+  EACH_RUN(N, i, first, end) {
+    Vector<T, N> values = load<N>(x + i);
+    for (int j = 0; j < N; j++) narrow((widen(values.at[j]) - mean) * scale + shift, values.at[j]);
+    store(out + i, values);
+  }
+}
+
 // Group norm of a contiguous tensor, in two kernels. Blocks are groups x shares of a group.
 // This one writes each share's mean and sum of squared deviations.
 KERNEL group_moments(const T* __restrict__ x, float* __restrict__ moments, index_t size, index_t share) {
@@ -105,14 +132,7 @@ KERNEL group_moments(const T* __restrict__ x, float* __restrict__ moments, index
   // Sums are taken around a mean of samples. Around zero, a large mean would cancel the variance away.
   float pivot = block_sum(widen(x[threadIdx.x % count])) / THREADS;
   float sum = 0, squares = 0;
-  EACH_VECTOR(i, 0, count) {
-    Vector<T> values = load(x + i);
-    EACH_LANE(j) {
-      float deviation = widen(values.at[j]) - pivot;
-      sum += deviation;
-      squares += deviation * deviation;
-    }
-  }
+  add_deviations<VECTOR>(x, count, size, pivot, sum, squares);
   sum = block_sum(sum);
   squares = block_sum(squares);
   if (threadIdx.x == 0) {
@@ -142,10 +162,7 @@ KERNEL group_norm(const T* __restrict__ x, const float* __restrict__ moments, co
   for (index_t plane = first / pixels; plane * pixels < end; plane++) {
     index_t channel = blockIdx.x % groups * (size / pixels) + plane;
     float scale = weight ? rstd * widen(weight[channel]) : rstd, shift = bias ? widen(bias[channel]) : 0.0f;
-    EACH_VECTOR(i, plane * pixels < first ? first : plane * pixels, smaller(end, (plane + 1) * pixels)) {
-      Vector<T> values = load(x + i);
-      EACH_LANE(j) narrow((widen(values.at[j]) - mean) * scale + shift, values.at[j]);
-      store(out + i, values);
-    }
+    index_t from = plane * pixels < first ? first : plane * pixels;
+    normalise<VECTOR>(x, out, from, smaller(end, (plane + 1) * pixels), pixels, mean, scale, shift);
   }
 }

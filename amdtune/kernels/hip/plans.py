@@ -83,7 +83,7 @@ class GroupNorm:
         x, groups, weight, bias, eps = specs
         count, pixels = x.shape[0] * groups, math.prod(x.shape[2:])
         size = x.numel // count
-        defines = _defines(threads, x, weight or bias, pixels)
+        defines = _defines(threads, x, weight or bias)
         splits, share = chip.split(count, size, threads * defines["VECTOR"], _GROUP_BLOCKS_PER_CU)
         self._moments = runtime.Launch(chip, "group_moments", defines, (count, splits), 2, size, share)
         self._normalise = runtime.Launch(

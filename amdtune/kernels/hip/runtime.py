@@ -17,6 +17,7 @@ from amdtune import _private
 from amdtune.folders import cache_folder
 from amdtune.kernels import libraries
 from amdtune.kernels.chip import Chip
+from amdtune.kernels.once import once
 
 SOURCE = Path(__file__).with_name("kernels.hip")
 
@@ -89,7 +90,7 @@ def _driver(hip_name: str, cuda_name: str) -> Callable[..., None]:
     return libraries.bind(libraries.load(library), symbol)
 
 
-@functools.cache
+@once
 def _module(chip: Chip, defines: tuple[tuple[str, object], ...]) -> c_void_p:
     code, module = code_object(specialised_source(defines), chip.arch), c_void_p()
     with torch.cuda.device(chip.device):

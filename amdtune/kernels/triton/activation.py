@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Schedule, prepare, streaming
+from amdtune.kernels.triton.launch import Free, Schedule, most_promising, prepare, streaming
 from amdtune.kernels.views import allocator, as_rows
 from amdtune.ops.spec import TensorSpec
 
@@ -31,8 +31,11 @@ def _activate(x, FUNCTION: tl.constexpr):
 @triton.jit
 def _plain(x, out, count, FUNCTION: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr):
     at = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
-    y = _activate(tl.load(x + at, at < count).to(tl.float32), FUNCTION)
-    tl.store(out + at, y.to(out.dtype.element_ty), at < count)
+    if tl.program_id(0) < count // BLOCK:  # with no mask, it moves vectors whatever the count
+        tl.store(out + at, _activate(tl.load(x + at).to(tl.float32), FUNCTION).to(out.dtype.element_ty))
+    else:
+        y = _activate(tl.load(x + at, at < count).to(tl.float32), FUNCTION)
+        tl.store(out + at, y.to(out.dtype.element_ty), at < count)
 
 
 @triton.jit
@@ -48,8 +51,12 @@ def _gated(x, out, width, pitch, share, FUNCTION: tl.constexpr, BLOCK: tl.conste
         tl.store(out + row * width + at, (_activate(gate, FUNCTION) * up).to(out.dtype.element_ty), at < end)
 
 
-def schedules(chip: Chip, width: int) -> list[Schedule]:
+def all_schedules(chip: Chip, width: int) -> list[Schedule]:
     return list(dict.fromkeys(streaming(chip, 8, min(n, max(64, next_power_of_2(width)))) for n in _TILES[chip.family]))
+
+
+def plain_schedules(chip: Chip, x: TensorSpec) -> list[Schedule]:
+    return most_promising(chip, all_schedules(chip, x.numel), 1)
 
 
 def plain_refusal(x: TensorSpec) -> str | None:
@@ -64,7 +71,9 @@ class Plain:
     def __init__(self, chip: Chip, schedule: Schedule, function: Function, x: TensorSpec) -> None:
         out, (block,) = TensorSpec(x.shape, x.strides, x.dtype), schedule.tile
         grid = [cdiv(x.numel, block)]
-        self._launch = prepare(_plain, chip, schedule, grid, [x, out], count=x.numel, FUNCTION=function, BLOCK=block)
+        self._launch = prepare(
+            _plain, chip, schedule, grid, [x, out], count=Free(x.numel), FUNCTION=function, BLOCK=block
+        )
         self._new = allocator(out, chip.device)
 
     def __call__(self, x: Tensor, *_: object) -> Tensor:

@@ -1,5 +1,6 @@
 """Attention with an online softmax: causal, masked, with grouped queries, split keys, and heads up to 512 wide."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -8,14 +9,25 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, Family, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Schedule, dot_precision, prepare
-from amdtune.kernels.views import allocator, broadcast_strides, itemsize, scratch
+from amdtune.kernels.triton.launch import (
+    Schedule,
+    dot_precision,
+    free,
+    most_promising,
+    nearby,
+    prepare,
+    strides_of_rows,
+    whole,
+)
+from amdtune.kernels.views import allocator, broadcast_strides, itemsize, realigner, scratch, with_aligned_runs
 from amdtune.ops import tokens
 from amdtune.ops.attention import scale_of
 from amdtune.ops.spec import TensorSpec
 
 _WIDEST_HEAD = 512
 _LEAST_KEYS_PER_SPLIT = 128
+_MOST_SPLITS = 32
+_LONGEST_SIDE = 128
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 # Tiles are queries x keys x head dimensions a step x value dimensions a program, by the widest head that they serve.
@@ -32,17 +44,17 @@ _SPACES: dict[Family, dict[int, list[Schedule]]] = {
         512: [Schedule((128, 32, 32, 128), 8, 1), Schedule((64, 32, 32, 128), 4, 1)],
     },
     "nvidia": {
-        64: [Schedule((128, 64, 64, 64), 8, 3), Schedule((64, 128, 64, 64), 4, 3), Schedule((64, 64, 64, 64), 4, 3)],
+        64: [Schedule((64, 64, 64, 64), 4, 3), Schedule((128, 64, 64, 64), 8, 3), Schedule((64, 128, 64, 64), 4, 3)],
         128: [
-            Schedule((128, 128, 128, 128), 8, 3),
             Schedule((128, 64, 128, 128), 8, 3),
             Schedule((64, 64, 128, 128), 4, 2),
+            Schedule((128, 128, 128, 128), 8, 3),
         ],
         256: [Schedule((128, 64, 256, 256), 8, 2), Schedule((64, 32, 256, 256), 4, 2)],
         512: [
-            Schedule((128, 64, 128, 256), 8, 3),
             Schedule((128, 32, 512, 256), 8, 2),
             Schedule((64, 64, 64, 256), 4, 3),
+            Schedule((128, 64, 128, 256), 8, 3),
         ],
     },
 }
@@ -105,7 +117,7 @@ def _attend(
     return total, peak, weight_sum
 
 
-@triton.jit(do_not_specialize=["L", "S", "share"])
+@triton.jit
 def _attention(
     q, k, v, mask, out, softmax,
     L, S, share, heads, group, scale,
@@ -116,9 +128,9 @@ def _attention(
 ):  # fmt: skip
     """With keys split, `out` and `softmax` take each share's sum of values, peak score and sum of weights."""
     if BY_EIGHTS:  # Triton notices only multiples of 16, and would read a head of 40 one element at a time
-        q_b, q_h, q_l = q_b // 8 * 8, q_h // 8 * 8, q_l // 8 * 8
-        k_b, k_h, k_s = k_b // 8 * 8, k_h // 8 * 8, k_s // 8 * 8
-        v_b, v_h, v_s = v_b // 8 * 8, v_h // 8 * 8, v_s // 8 * 8
+        q_b, q_h, q_l = whole(q_b, 8), whole(q_h, 8), whole(q_l, 8)
+        k_b, k_h, k_s = whole(k_b, 8), whole(k_h, 8), whole(k_s, 8)
+        v_b, v_h, v_s = whole(v_b, 8), whole(v_h, 8), whole(v_s, 8)
     VALUE_TILES: tl.constexpr = (DV + BV - 1) // BV
     tiles, program = tl.cdiv(L, BM), tl.program_id(0) // VALUE_TILES
     first_query = (tiles - 1 - program % tiles) * BM  # causal rows grow longer: start with the longest
@@ -157,7 +169,7 @@ def _attention(
         tl.store(softmax + 2 * row + 1, weight_sum[:, None], m < L)
 
 
-@triton.jit(do_not_specialize=["L", "splits"])
+@triton.jit
 def _join_shares(
     shares, softmax, out,
     L, splits, heads, to_base_2, out_b, out_h, out_l,
@@ -209,6 +221,10 @@ class Problem(NamedTuple):
     def decodes(self) -> bool:
         return self.query.shape[2] == 1 and not self.causal
 
+    @property
+    def splits_keys(self) -> bool:
+        return self.folded().query.shape[2] <= 16 and not self.causal
+
     def folded(self) -> "Problem":
         if not self.decodes:
             return self
@@ -219,8 +235,26 @@ class Problem(NamedTuple):
 
 
 def schedules(chip: Chip, problem: Problem) -> list[Schedule]:
-    query, key, value, mask = problem.folded()[:4]
-    queries, keys, size = tokens.bucket(query.shape[2]), tokens.bucket(key.shape[2]), itemsize(query)
+    query, key = problem.folded()[:2]
+    queries, keys = tokens.bucket(query.shape[2]), tokens.bucket(key.shape[2])
+    found = _fitting(chip, problem, queries, keys)
+    if not problem.splits_keys:
+        return most_promising(chip, found, 2)
+    splits = min(chip.split(query.shape[0] * query.shape[1], keys, _LEAST_KEYS_PER_SPLIT)[0], _MOST_SPLITS)
+    return list(dict.fromkeys(found + [each._replace(splits=splits) for each in found]))
+
+
+def nearby_schedules(chip: Chip, problem: Problem) -> list[Schedule]:
+    cuts = itertools.product(*(nearby(spec.shape[2], _LONGEST_SIDE) for spec in problem.folded()[:2]))
+    space = dict.fromkeys(each for queries, keys in cuts for each in _fitting(chip, problem, queries, keys))
+    most = min(cdiv(4 * tokens.bucket(problem.key.shape[2]), _LEAST_KEYS_PER_SPLIT), _MOST_SPLITS)
+    return [each._replace(splits=n + 1) for each in space for n in range(most if problem.splits_keys else 1)]
+
+
+def _fitting(chip: Chip, problem: Problem, queries: int, keys: int) -> list[Schedule]:
+    """The chip's tiles for this head, cut down to these lengths and to shared memory."""
+    query, _, value, mask = problem[:4]
+    size = itemsize(query)
     head, value_head = (max(16, next_power_of_2(spec.shape[3])) for spec in (query, value))
     value_head = max(head, value_head)  # Triton 3.6 miscompiles a value tile narrower than the key tile, on Hopper
     space = next(found for widest, found in _SPACES[chip.family].items() if widest >= value_head)
@@ -238,11 +272,7 @@ def schedules(chip: Chip, problem: Problem) -> list[Schedule]:
             each = each._replace(stages=each.stages - 1)
         if _shared_bytes(chip, each, head, size, mask) <= chip.shared_bytes:
             found.append(each)
-    programs = query.shape[0] * query.shape[1] * cdiv(queries, 16)
-    splits = min(chip.split(programs, keys, _LEAST_KEYS_PER_SPLIT)[0], 32)
-    if queries <= 16 and splits > 1 and not problem.causal:
-        found += [each._replace(splits=splits) for each in found[:2]]
-    return list(dict.fromkeys(found))
+    return found
 
 
 def _shared_bytes(chip: Chip, schedule: Schedule, head: int, size: int, mask: TensorSpec | None) -> int:
@@ -253,48 +283,54 @@ def _shared_bytes(chip: Chip, schedule: Schedule, head: int, size: int, mask: Te
     return (rows * step + columns * (step + values) * buffers) * size + masks
 
 
+def _aligned(mask: TensorSpec) -> TensorSpec:
+    """A mask's rows are as long as the keys, which are any number. Stock too copies one whose rows are not aligned."""
+    *outer, inner = broadcast_strides(mask, 4)
+    return with_aligned_runs(mask, mask.ndim - 1) if inner == 1 and math.gcd(16, *outer) < 16 else mask
+
+
+def _strides(name: str, dims: str, spec: TensorSpec | None) -> dict[str, int]:
+    return {f"{name}_{dim}": stride for dim, stride in zip(dims, broadcast_strides(spec, 4), strict=False)}
+
+
 class Attention:
     def __init__(
         self, chip: Chip, schedule: Schedule, result: TensorSpec, problem: Problem, reduced_fp32: bool
     ) -> None:
         out = result if result.strides[-1] == 1 else TensorSpec.contiguous(result.shape, result.dtype)
         target = _heads_as_queries(out, problem.key.shape[1]) if problem.decodes else out
+        self._align = None
+        if problem.mask and (aligned := _aligned(problem.mask)) is not problem.mask:
+            self._align, problem = realigner(problem.mask, aligned, chip.device), problem._replace(mask=aligned)
         query, key, value, mask = problem.folded()[:4]
         (batch, heads, queries, head), keys, value_head = query.shape, key.shape[2], value.shape[3]
         tile_m, tile_n, tile_d, tile_v = schedule.tile
         share = cdiv(cdiv(keys, schedule.splits), tile_n) * tile_n
         splits, rows = cdiv(keys, share), batch * heads * queries
         scratches = [scratch(rows, splits, value_head), scratch(rows, splits, 2)] if schedule.splits > 1 else []
-        operands = {
-            "q": (query, "bhl"),
-            "k": (key, "bhs"),
-            "v": (value, "bhs"),
-            "mask": (mask, "bhls"),
-            "out": (target, "bhl"),
-        }
-        strides = {
-            f"{name}_{dim}": stride
-            for name, (spec, dims) in operands.items()
-            for dim, stride in zip(dims, broadcast_strides(spec, 4), strict=False)
-        }  # fmt: skip
+        strides = _strides("q", "bhl", query) | _strides("k", "bhs", key) | _strides("v", "bhs", value)
+        out_strides = strides_of_rows(value_head, **_strides("out", "bhl", target))
         self._attend = prepare(
             _attention, chip, schedule, [batch * heads * cdiv(queries, tile_m) * cdiv(value_head, tile_v), splits],
-            [query, key, value, mask, *(scratches or (out, None))], **strides,
-            L=queries, S=keys, share=share, heads=heads, group=heads // key.shape[1],
+            [query, key, value, mask, *(scratches or (out, None))],
+            **strides_of_rows(head, **strides), **_strides("mask", "bhls", mask), **out_strides,
+            **free(L=queries, S=keys, share=share), heads=heads, group=heads // key.shape[1],
             scale=scale_of(query, problem.scale) * (1 if mask else math.log2(math.e)),
             D=head, DV=value_head, CAUSAL=problem.causal, BM=tile_m, BN=tile_n, BD=tile_d, BV=tile_v,
             PRECISION=dot_precision(chip, reduced_fp32),
-            BY_EIGHTS=math.gcd(16, *(step for name, step in strides.items() if name[0] in "qkv")) == 8,
+            BY_EIGHTS=math.gcd(16, head, *strides.values()) == 8,
         )  # fmt: skip
         if scratches:
             self._join = prepare(
-                _join_shares, chip, Schedule(()), [rows], [*scratches, out], **strides,
-                L=queries, splits=splits, heads=heads, to_base_2=math.log2(math.e) if mask else 1.0,
+                _join_shares, chip, Schedule(()), [rows], [*scratches, out], **out_strides,
+                **free(L=queries, splits=splits), heads=heads, to_base_2=math.log2(math.e) if mask else 1.0,
                 DV=value_head, BS=next_power_of_2(schedule.splits), BV=next_power_of_2(value_head),
             )  # fmt: skip
         self._new, self._new_scratches = allocator(out, chip.device), [allocator(s, chip.device) for s in scratches]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_: Any) -> Tensor:
+        if self._align and mask is not None:
+            mask = self._align(mask)
         out = self._new()
         if self._new_scratches:
             shares, softmax = (new() for new in self._new_scratches)

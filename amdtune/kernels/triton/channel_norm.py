@@ -8,20 +8,19 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv
 from amdtune.kernels.triton import channelwise
-from amdtune.kernels.triton.launch import Schedule, prepare, streaming
-from amdtune.kernels.views import allocator, as_planes, is_vector, planes_of, scratch
+from amdtune.kernels.triton.launch import VECTOR, Schedule, free, most_promising, prepare, streaming, whole
+from amdtune.kernels.views import Planes, allocator, as_planes, is_vector, planes_of, scratch
 from amdtune.ops.spec import TensorSpec
 
 _PROGRAMS_PER_CU = 8  # the loop below has few loads in flight, so it needs the occupancy
 
 
 @triton.jit
-def _channel_moments(
+def _share_moments(
     x, moments,
     channels, pixels, x_batch, x_channel, x_pixel, share, splits,
     BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """The mean and the sum of squared deviations of each channel, over one share of its pixels."""
     program = tl.program_id(0).to(INDEX)
     channel_tiles = tl.cdiv(channels, BC)
     split, n = program // channel_tiles % splits, program // channel_tiles // splits
@@ -46,6 +45,22 @@ def _channel_moments(
     at = moments + 2 * ((n * channels + c) * splits + split)
     tl.store(at, pivot + total / count, c < channels)
     tl.store(at + 1, tl.sum(squares, 1) - total * total / count, c < channels)
+
+
+@triton.jit
+def _channel_moments(
+    x, moments,
+    channels, pixels, x_batch, x_channel, x_pixel, share, splits, in_vectors,
+    PLANAR: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """The mean and the sum of squared deviations of each channel, over one share of its pixels."""
+    if not PLANAR:
+        _share_moments(x, moments, channels, pixels, x_batch, x_channel, x_pixel, share, splits, BC, BP, INDEX)
+    elif in_vectors:
+        pixels, x_batch, x_channel = whole(pixels, VECTOR), whole(x_batch, VECTOR), whole(x_channel, VECTOR)
+        _share_moments(x, moments, channels, pixels, x_batch, x_channel, x_pixel, share, splits, BC, BP, INDEX)
+    else:  # in shorter steps, or this path's registers would halve the other's occupancy
+        _share_moments(x, moments, channels, pixels, x_batch, x_channel, x_pixel, share, splits, BC, BP // 2, INDEX)
 
 
 @triton.jit
@@ -80,30 +95,45 @@ def refusal(x: TensorSpec, *parameters: TensorSpec | None) -> str | None:
     return None if all(map(is_vector, parameters)) else "a parameter is not a dense vector"
 
 
+def nearby_schedules(chip: Chip) -> list[Schedule]:
+    return [Schedule((elements,)) for elements in channelwise.TILE_ELEMENTS[chip.family]]
+
+
 def schedules(chip: Chip, x: TensorSpec) -> list[Schedule]:
-    sizes = channelwise.TILE_ELEMENTS[chip.family]
-    return [Schedule((elements,)) for elements in sizes[: 1 + (x.numel > chip.cus * sizes[1])]]
+    small, large = nearby_schedules(chip)
+    return most_promising(chip, [small, large], 1) if x.numel > chip.cus * large.tile[0] else [small]
+
+
+def _groups_as_channels(planes: Planes, groups: int) -> Planes:
+    """Where a group is one run of memory, it is summed as one plane, which fills a tile even if the image is small."""
+    if planes.is_channels_last or planes.channel_stride != planes.pixels * planes.pixel_stride:
+        return planes
+    size = planes.channels // groups
+    return planes._replace(channels=groups, pixels=size * planes.pixels, channel_stride=size * planes.channel_stride)
 
 
 class GroupNorm:
     def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, *specs: Any) -> None:
         x, groups, weight, bias, eps = specs
-        planes, (elements,) = planes_of(x), schedule.tile
-        tile_channels, tile_pixels = channelwise.tiling(chip, elements // 2, planes, planes).tile
+        planes, (elements,) = _groups_as_channels(planes_of(x), groups), schedule.tile
+        last = planes.is_channels_last
+        tile_channels, tile_pixels = (
+            channelwise.tiling(chip, elements // 2, planes, planes).tile if last else (1, elements // 2)
+        )
         tiles = planes.batch * cdiv(planes.channels, tile_channels)
         splits, share = chip.split(tiles, planes.pixels, max(16, 2 * tile_pixels), _PROGRAMS_PER_CU)
         moments, stats = scratch(planes.batch, planes.channels, splits, 2), scratch(planes.batch, groups)
         self._moments = prepare(
             _channel_moments, chip, streaming(chip, 16, tile_channels, tile_pixels), [tiles * splits], [x, moments],
-            channels=planes.channels, pixels=planes.pixels, share=share, splits=splits,
-            x_batch=planes.batch_stride, x_channel=planes.channel_stride, x_pixel=planes.pixel_stride,
-            BC=tile_channels, BP=tile_pixels,
+            channels=planes.channels, share=share, **free(pixels=planes.pixels, splits=splits),
+            **channelwise.strides("x", planes), in_vectors=channelwise.planes_in_vectors(planes),
+            PLANAR=not last, BC=tile_channels, BP=tile_pixels,
         )  # fmt: skip
         group_size = planes.channels // groups
-        block = 256 if group_size * splits <= 256 else 4096
+        block = 1024 if last else 256  # in channels-last, each of a group's channels has moments of its own
         self._statistics = prepare(
             _group_statistics, chip, streaming(chip, 8, block), [stats.numel], [moments, stats, stats],
-            parts=group_size * splits, splits=splits, share=share, pixels=planes.pixels,
+            **free(parts=group_size * splits, splits=splits, share=share, pixels=planes.pixels),
             group_elements=float(group_size * planes.pixels), eps=eps, BLOCK=block,
         )  # fmt: skip
         self._normalise = channelwise.launch(

@@ -1,7 +1,7 @@
 """Convolution in one to three dimensions: as an implicit GEMM, and depthwise."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
@@ -10,21 +10,22 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
 from amdtune.kernels.triton import channelwise
-from amdtune.kernels.triton.launch import Schedule, dot_precision, prepare, streaming
-from amdtune.kernels.triton.tiles import count_tiles, matrix_schedules, never_empty
-from amdtune.kernels.views import allocator, as_planes, broadcast_strides, channels_last, is_vector, itemsize, planes_of
+from amdtune.kernels.triton.launch import VECTOR, Free, Schedule, dot_precision, free, nearby, prepare, streaming, whole
+from amdtune.kernels.triton.tiles import LONGEST_SIDE, count_tiles, matrix_schedules, matrix_space, never_empty
+from amdtune.kernels.views import allocator, as_3d, as_planes, channels_last, is_vector, itemsize, planes_of
 from amdtune.ops.conv import output_size
 from amdtune.ops.spec import TensorSpec
 
+_TOO_LARGE = (256, 256)  # this tile leaves no registers for the masks
 _DEPTHWISE_TILES = {"cdna": (1024, 4096), "rdna": (512, 2048), "nvidia": (1024, 2048)}
 
 
 @triton.jit
-def _corner(pixel, out_height, out_width, STRIDE: tl.constexpr, PADDING: tl.constexpr):
+def _corner(pixel, out_height, out_width, step_d, step_h, step_w, PADDING: tl.constexpr):
     """Where in the input the filter's first tap lies for these output pixels."""
-    d = pixel // (out_height * out_width) * STRIDE[0] - PADDING[0]
-    h = pixel // out_width % out_height * STRIDE[1] - PADDING[1]
-    w = pixel % out_width * STRIDE[2] - PADDING[2]
+    d = pixel // (out_height * out_width) * step_d - PADDING[0]
+    h = pixel // out_width % out_height * step_h - PADDING[1]
+    w = pixel % out_width * step_w - PADDING[2]
     return d, h, w
 
 
@@ -48,9 +49,10 @@ def _tap(tap, d, h, w, inside, depth, height, width, KERNEL: tl.constexpr, PADDI
 @triton.jit
 def _implicit_gemm(
     x, weight, bias, out,
-    rows, pixels, channels, filters, depth, height, width, out_height, out_width,
+    rows, pixels, channels, filters, depth, height, width, out_height, out_width, step_d, step_h, step_w,
     x_batch, x_channel, x_depth, x_height, x_width, w_filter, w_channel, w_tap, out_batch, out_channel, out_pixel,
-    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr,
+    out_pixels, PLANAR: tl.constexpr,
+    KERNEL: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
     NVIDIA: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -61,7 +63,7 @@ def _implicit_gemm(
     n = tl.program_id(0) % tiles_n * BN + tl.arange(0, BN)[None, :]
     k = tl.arange(0, BK).to(INDEX)
     row = tl.minimum(m, rows - 1)  # a ragged tile reads its last row and filter again, which spares the loop two masks
-    d, h, w = _corner(row % pixels, out_height, out_width, STRIDE, PADDING)
+    d, h, w = _corner(row % pixels, out_height, out_width, step_d, step_h, step_w, PADDING)
     corner = row // pixels * x_batch + d * x_depth + h * x_height + w * x_width
     x += group * channels * x_channel + corner + k[None, :] * x_channel
     weight += (group * filters + tl.minimum(n, filters - 1)) * w_filter + k[:, None] * w_channel
@@ -78,24 +80,27 @@ def _implicit_gemm(
         total = tl.dot(left, right, total, input_precision=PRECISION)
     if bias is not None:
         total += tl.load(bias + group * filters + n, n < filters).to(tl.float32)
-    at = m // pixels * out_batch + m % pixels * out_pixel + (group * filters + n) * out_channel
+    if PLANAR:
+        rows, out_pixels = whole(rows + VECTOR - 1, VECTOR), whole(out_pixels, VECTOR)
+        out_batch, out_channel = whole(out_batch, VECTOR), whole(out_channel, VECTOR)
+    at = m // out_pixels * out_batch + m % out_pixels * out_pixel + (group * filters + n) * out_channel
     tl.store(out + at, total.to(out.dtype.element_ty), (m < rows) & (n < filters))
 
 
 @triton.jit
 def _depthwise(
     x, weight, bias, out,
-    rows, pixels, filters, multiplier, depth, height, width, out_height, out_width,
+    rows, pixels, filters, multiplier, depth, height, width, out_height, out_width, step_d, step_h, step_w,
     x_batch, x_channel, x_depth, x_height, x_width, w_filter, w_tap, out_batch, out_channel, out_pixel,
-    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr,
+    KERNEL: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     tiles_n = tl.cdiv(filters, BN)
-    m = (tl.program_id(0) // tiles_n).to(INDEX) * BM + tl.arange(0, BM)[:, None]
-    n = (tl.program_id(0) % tiles_n).to(INDEX) * BN + tl.arange(0, BN)[None, :]
-    d, h, w = _corner(m % pixels, out_height, out_width, STRIDE, PADDING)
+    m = (tl.program_id(0) // tiles_n).to(INDEX) * BM + tl.arange(0, BM)[None, :]
+    n = (tl.program_id(0) % tiles_n).to(INDEX) * BN + tl.arange(0, BN)[:, None]
+    d, h, w = _corner(m % pixels, out_height, out_width, step_d, step_h, step_w, PADDING)
     x += m // pixels * x_batch + d * x_depth + h * x_height + w * x_width + n // multiplier * x_channel
-    total = tl.zeros([BM, BN], tl.float32)
+    total = tl.zeros([BN, BM], tl.float32)
     for step in range(KERNEL[0] * KERNEL[1] * KERNEL[2]):
         tap = tl.cast(step, INDEX)
         dd, dh, dw, inside = _tap(tap, d, h, w, m < rows, depth, height, width, KERNEL, PADDING, GAP)
@@ -105,10 +110,6 @@ def _depthwise(
         total += tl.load(bias + n, n < filters).to(tl.float32)
     at = m // pixels * out_batch + m % pixels * out_pixel + n * out_channel
     tl.store(out + at, total.to(out.dtype.element_ty), (m < rows) & (n < filters))
-
-
-def _as_3d(values: Sequence[int], neutral: int) -> tuple[int, ...]:
-    return (neutral,) * (3 - len(values)) + tuple(values)
 
 
 class Conv(NamedTuple):
@@ -129,6 +130,11 @@ class Conv(NamedTuple):
         return self.x.shape[0] * math.prod(self.out_size)
 
     @property
+    def gemm_sizes(self) -> tuple[int, int, int]:
+        """Of one group and one tap."""
+        return self.rows, self.weight.shape[0] // self.groups, self.weight.shape[1]
+
+    @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.weight.shape[1] == 1
 
@@ -141,16 +147,14 @@ class Conv(NamedTuple):
 
     def geometry(self, out: TensorSpec) -> dict[str, Any]:
         """The scalars that both kernels take."""
-        strides, weights, target = broadcast_strides(self.x, self.x.ndim), planes_of(self.weight), planes_of(out)
+        weights, size = planes_of(self.weight), as_3d(self.out_size, 1)
         return dict(
-            zip(("depth", "height", "width"), _as_3d(self.x.shape[2:], 1), strict=True),
-            **dict(zip(("x_depth", "x_height", "x_width"), _as_3d(strides[2:], 0), strict=True)),
-            rows=self.rows, pixels=target.pixels, out_height=_as_3d(self.out_size, 1)[1], out_width=self.out_size[-1],
-            x_batch=strides[0], x_channel=strides[1],
+            **free(**dict(zip(("depth", "height", "width"), as_3d(self.x.shape[2:], 1), strict=True))),
+            **free(rows=self.rows, pixels=math.prod(size), out_height=size[1], out_width=size[2]),
+            **free(**dict(zip(("step_d", "step_h", "step_w"), as_3d(self.stride, 1), strict=True))),
+            **channelwise.image_strides(self.x), **channelwise.strides("out", planes_of(out)),
             w_filter=weights.batch_stride, w_channel=weights.channel_stride, w_tap=weights.pixel_stride,
-            out_batch=target.batch_stride, out_channel=target.channel_stride, out_pixel=target.pixel_stride,
-            KERNEL=_as_3d(self.weight.shape[2:], 1), STRIDE=_as_3d(self.stride, 1),
-            PADDING=_as_3d(self.padding, 0), GAP=_as_3d(self.dilation, 1),
+            KERNEL=as_3d(self.weight.shape[2:], 1), PADDING=as_3d(self.padding, 0), GAP=as_3d(self.dilation, 1),
         )  # fmt: skip
 
 
@@ -158,17 +162,22 @@ def _staged(spec: TensorSpec) -> TensorSpec:
     return spec if spec.strides[1] == 1 or spec.shape[1] == 1 or as_planes(spec) is None else channels_last(spec)
 
 
-def staging(chip: Chip, spec: TensorSpec) -> Callable[[Tensor], Tensor]:
+def staging(chip: Chip, spec: TensorSpec, is_weight: bool = False) -> Callable[[Tensor], Tensor]:
     """Puts an operand's channels innermost. The copy is made for each call: nothing tells us when a weight changes."""
-    return (lambda tensor: tensor) if _staged(spec) is spec else channelwise.relayout(chip, spec, _staged(spec))
+    staged = _staged(spec)
+    return (lambda tensor: tensor) if staged is spec else channelwise.relayout(chip, spec, staged, is_weight)
 
 
 def gemm_schedules(chip: Chip, conv: Conv) -> list[Schedule]:
     if conv.is_depthwise:
         return []
-    sizes = conv.rows, conv.weight.shape[0] // conv.groups, conv.weight.shape[1]
-    found = matrix_schedules(chip, conv.groups, sizes, itemsize(conv.x))
-    return [each for each in found if each.tile[:2] != (256, 256)]  # that tile leaves no registers for the masks
+    return matrix_schedules(chip, conv.groups, conv.gemm_sizes, itemsize(conv.x), without=_TOO_LARGE)
+
+
+def nearby_gemm_schedules(chip: Chip, conv: Conv) -> list[Schedule]:
+    rows, *others = conv.gemm_sizes
+    cuts = [] if conv.is_depthwise else nearby(rows, LONGEST_SIDE)
+    return [each for cut in cuts for each in matrix_space(chip, (cut, *others), itemsize(conv.x))]
 
 
 def depthwise_schedules(chip: Chip, conv: Conv) -> list[Schedule]:
@@ -178,23 +187,40 @@ def depthwise_schedules(chip: Chip, conv: Conv) -> list[Schedule]:
     return [streaming(chip, 8, elements // filters, filters) for elements in _DEPTHWISE_TILES[chip.family]]
 
 
+def _in_long_planes(result: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    """Memory with one aligned plane for each channel, which holds all the batch's images; and the result in it."""
+    batch, channels, *size = result.shape
+    image = TensorSpec.contiguous(size, result.dtype)
+    planes = TensorSpec.contiguous((1, channels, cdiv(batch * image.numel, 16) * 16), result.dtype)
+    return planes, TensorSpec(result.shape, (image.numel, planes.shape[2], *image.strides), result.dtype)
+
+
 class ImplicitGemm:
+    """It stores planes as whole vectors. Those of another size take a copy: a second way to store them would double
+    the time to compile."""
+
     def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, conv: Conv, reduced_fp32: bool) -> None:
         x, weight = _staged(conv.x), _staged(conv.weight)
-        channels, filters, (tile_m, tile_n, tile_k) = weight.shape[1], weight.shape[0] // conv.groups, schedule.tile
+        (rows, filters, channels), (tile_m, tile_n, tile_k) = conv.gemm_sizes, schedule.tile
+        direct = channelwise.planes_in_vectors(planes_of(result))
+        out, view = (result, None) if direct else _in_long_planes(result)
+        self._view: TensorSpec | None = view
         self._launch = prepare(
-            _implicit_gemm, chip, schedule, [count_tiles(schedule, 1, conv.rows, filters), conv.groups],
-            [x, weight, conv.bias, result], **conv._replace(x=x, weight=weight).geometry(result),
-            channels=channels, filters=filters, NVIDIA=chip.family == "nvidia",
+            _implicit_gemm, chip, schedule, [count_tiles(schedule, 1, rows, filters), conv.groups],
+            [x, weight, conv.bias, out], **conv._replace(x=x, weight=weight).geometry(out),
+            channels=channels, filters=filters, out_pixels=Free(planes_of(out).pixels),
+            PLANAR=not planes_of(out).is_channels_last, NVIDIA=chip.family == "nvidia",
             BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=channels % tile_k == 0, PRECISION=dot_precision(chip, reduced_fp32),
         )  # fmt: skip
-        self._stage_x, self._stage_weight = staging(chip, conv.x), staging(chip, conv.weight)
-        self._new = allocator(result, chip.device)
+        self._stage_x, self._stage_weight = staging(chip, conv.x), staging(chip, conv.weight, is_weight=True)
+        self._new, self._new_result = allocator(out, chip.device), allocator(result, chip.device)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:
         out = self._new()
         self._launch(self._stage_x(x), self._stage_weight(weight), bias, out)
-        return out
+        if self._view is None:
+            return out
+        return self._new_result().copy_(out.as_strided(self._view.shape, self._view.strides))
 
 
 class Depthwise:

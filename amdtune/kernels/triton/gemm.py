@@ -1,6 +1,8 @@
 """Matrix products: tiled, batched, with split K, in FP8, and skinny."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -8,14 +10,25 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, Family, cdiv
-from amdtune.kernels.triton.launch import Schedule, dot_precision, fitting, prepare
-from amdtune.kernels.triton.tiles import count_tiles, matrix_schedules, never_empty
-from amdtune.kernels.views import allocator, broadcast_strides, itemsize, scratch
+from amdtune.kernels.triton.launch import (
+    Free,
+    Schedule,
+    dot_precision,
+    fitting,
+    nearby,
+    prepare,
+    strides_of_rows,
+    whole,
+)
+from amdtune.kernels.triton.tiles import LONGEST_SIDE, count_tiles, matrix_schedules, matrix_space, never_empty
+from amdtune.kernels.views import allocator, broadcast_strides, itemsize, realigner, scratch, with_aligned_runs
 from amdtune.ops import tokens
 from amdtune.ops.spec import TensorSpec
 
 SKINNY_ROWS = 16
 _LEAST_K_PER_SPLIT = 256
+_MOST_SPLITS = 16
+_DEPTHS = [16, 32, 64, 128, 256]  # of tiles
 
 # Tiles are N x K for 16-bit operands: first for one row, which uses no matrix instruction, then for more.
 _SKINNY_SPACES: dict[Family, tuple[list[Schedule], list[Schedule]]] = {
@@ -34,7 +47,7 @@ _SKINNY_SPACES: dict[Family, tuple[list[Schedule], list[Schedule]]] = {
 }
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit
 def _tiled(
     a, b, bias, scale_a, scale_b, out,
     M, N, K, inner_batch, share,
@@ -43,8 +56,9 @@ def _tiled(
     PRECISION: tl.constexpr, ROUGH_SUMS: tl.constexpr, NVIDIA: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """With K split, `out` has an fp32 matrix for each share."""
+    readable = M
     if ALIGNED_M:
-        M = M // 16 * 16  # lets the compiler vectorise along M
+        readable = whole(M + 15, 16)  # lets the compiler vectorise along M
     tiles_m, tiles_n = tl.cdiv(M, BM), tl.cdiv(N, BN)
     batch, tile = (tl.program_id(0) // (tiles_m * tiles_n)).to(INDEX), tl.program_id(0) % (tiles_m * tiles_n)
     # Bands of 8 rows of tiles, walked by columns, so that programs which run together share operands in L2.
@@ -60,9 +74,9 @@ def _tiled(
     total = tl.zeros([BM, BN], tl.float32)
     for step in range(never_empty(tl.cdiv(tl.minimum(share, K - split * share), BK), NVIDIA)):
         if EVEN_K:
-            left, right = tl.load(a, m < M, 0.0), tl.load(b, n < N, 0.0)
+            left, right = tl.load(a, m < readable, 0.0), tl.load(b, n < N, 0.0)
         else:
-            left = tl.load(a, (m < M) & (k[None, :] < K - step * BK), 0.0)
+            left = tl.load(a, (m < readable) & (k[None, :] < K - step * BK), 0.0)
             right = tl.load(b, (n < N) & (k[:, None] < K - step * BK), 0.0)
         total = tl.dot(left, right, total, input_precision=PRECISION, max_num_imprecise_acc=ROUGH_SUMS)
         a += tl.cast(BK, INDEX) * a_k
@@ -85,7 +99,7 @@ def _add_shares(shares, out, count, splits, BLOCK: tl.constexpr, INDEX: tl.const
     tl.store(out + at, total.to(out.dtype.element_ty), at < count)
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit
 def _skinny(
     a, b, bias, out,
     M, N, K, a_m, b_n, bias_m, bias_n,
@@ -144,12 +158,28 @@ class Product(NamedTuple):
 def tiled_schedules(chip: Chip, product: Product) -> list[Schedule]:
     m, n, k = product.sizes
     batch, rows = math.prod(product.batch), tokens.bucket(m)  # one list for the whole bucket
-    found = matrix_schedules(chip, batch, (rows, n, k), itemsize(product.a))
+    measured = chip.family == "nvidia"  # there, no tile beats a skinny kernel, and the tall one never wins
+    if measured and skinny_schedules(chip, product):
+        return []
+    found = matrix_schedules(chip, batch, (rows, n, k), itemsize(product.a), without=(256, 128) if measured else ())
+    operand_bytes = (rows + n) * k * itemsize(product.a)
     for each in found[:2]:
-        splits = min(2 * chip.cus // count_tiles(each, batch, rows, n), k // _LEAST_K_PER_SPLIT, 16)
-        if splits > 1:
+        splits = min(2 * chip.cus // count_tiles(each, batch, rows, n), k // _LEAST_K_PER_SPLIT, _MOST_SPLITS)
+        if splits > 1 and splits * rows * n * 4 <= 0.75 * operand_bytes:  # more shares cost more than they gain
             found.append(each._replace(splits=splits))
     return found
+
+
+def nearby_tiled_schedules(chip: Chip, product: Product) -> list[Schedule]:
+    m, n, k = product.sizes
+    sides, longest_k = [nearby(m, LONGEST_SIDE), [n], [k]], k
+    if product.b.ndim > 2:  # it is an activation too
+        sides, longest_k = [nearby(size, LONGEST_SIDE) for size in (m, n)] + [_DEPTHS], 4 * k
+    cuts = itertools.product(*sides)
+    space = dict.fromkeys(each for sizes in cuts for each in matrix_space(chip, sizes, itemsize(product.a)))
+    few_tiles = [each for each in space if count_tiles(each, math.prod(product.batch), m, n) <= 16 * chip.cus]
+    counts = range(2, min(longest_k // _LEAST_K_PER_SPLIT, _MOST_SPLITS) + 1)
+    return [*space, *(each._replace(splits=splits) for each in few_tiles for splits in counts)]
 
 
 def skinny_schedules(chip: Chip, product: Product) -> list[Schedule]:
@@ -163,6 +193,20 @@ def skinny_schedules(chip: Chip, product: Product) -> list[Schedule]:
     return found + [each._replace(tile=(1, *each.tile)) for each in fitting(one_row * (m == 1), (n, k))]
 
 
+def _aligned(product: Product) -> TensorSpec:
+    """Images seen as tokens are dense along M, which is any number. A copy costs less than loading them one by one."""
+    a = product.a
+    transposed = a.ndim > product.b.ndim == 2 and a.strides[-2] == 1 and a.strides[-1] > 1
+    return with_aligned_runs(a, a.ndim - 2) if transposed and a.shape[-2] % 16 else a
+
+
+def _strides(names: Sequence[str], spec: TensorSpec) -> dict[str, Any]:
+    """Those of the batch are aligned only by chance, unless the matrix's rows are."""
+    strides = dict(zip(names, broadcast_strides(spec, 4), strict=True))
+    pitch = max(spec.strides[-2:] if min(spec.shape[-2:]) > 1 else spec.shape[-2:])
+    return strides | strides_of_rows(pitch, **{name: strides[name] for name in names[:2]})
+
+
 class Tiled:
     """Call it with (a, b, bias), or with (a, b, scale_a, scale_b, bias, ...) if the product has scales."""
 
@@ -171,31 +215,35 @@ class Tiled:
         out = TensorSpec.contiguous(result.shape, result.dtype)
         share = cdiv(cdiv(k, schedule.splits), tile_k) * tile_k
         splits = cdiv(k, share)
-        shares = scratch(splits, out.numel) if splits > 1 else None
+        shares = scratch(splits, out.numel) if schedule.splits > 1 else None
         scale_a, scale_b = product.scales or (None, None)
-        a_strides = broadcast_strides(product.a, 4)
+        a, batched = _aligned(product), max(product.a.ndim, product.b.ndim) > 2
+        self._align = realigner(product.a, a, chip.device) if a is not product.a else None
         rough_sums = None if not product.scales or product.fast_accum else tile_k  # Hopper's FP8 sums drop bits
         self._scaled = bool(product.scales)
         self._multiply = prepare(
             _tiled, chip, schedule, [count_tiles(schedule, math.prod(product.batch), m, n), splits],
-            [product.a, product.b, product.bias, scale_a, scale_b, shares or out],
-            M=m, N=n, K=k, inner_batch=product.batch[1], share=share,
-            **dict(zip(("a_outer", "a_inner", "a_m", "a_k"), a_strides, strict=True)),
-            **dict(zip(("b_outer", "b_inner", "b_k", "b_n"), broadcast_strides(product.b, 4), strict=True)),
+            [a, product.b, product.bias, scale_a, scale_b, shares or out],
+            M=Free(m), N=n, K=k, share=share, inner_batch=Free(product.batch[1]) if batched else 1,
+            **_strides(("a_outer", "a_inner", "a_m", "a_k"), a),
+            **_strides(("b_outer", "b_inner", "b_k", "b_n"), product.b),
             **dict(zip(("bias_inner", "bias_m", "bias_n"), broadcast_strides(product.bias, 3), strict=True)),
             scale_m=broadcast_strides(scale_a, 2)[-2], scale_n=broadcast_strides(scale_b, 2)[-1],
-            BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=k % tile_k == 0, ALIGNED_M=a_strides[2] == 1 and m % 16 == 0,
+            BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=k % tile_k == 0,
+            ALIGNED_M=a.strides[-2] == 1 and (m % 16 == 0 or a is not product.a),
             PRECISION=dot_precision(chip, product.reduced_fp32), ROUGH_SUMS=rough_sums, NVIDIA=chip.family == "nvidia",
         )  # fmt: skip
         self._new, self._new_shares = allocator(out, chip.device), shares and allocator(shares, chip.device)
         if shares:
             self._add = prepare(
                 _add_shares, chip, Schedule((512,)), [cdiv(out.numel, 512)], [shares, out],
-                count=out.numel, splits=splits, BLOCK=512,
+                **strides_of_rows(n, count=out.numel), splits=Free(splits), BLOCK=512,
             )  # fmt: skip
 
     def __call__(self, a: Tensor, b: Tensor, *others: Any) -> Tensor:
         extras = (others[2], others[0], others[1]) if self._scaled else (others[0], None, None)
+        if self._align:
+            a = self._align(a)
         out = self._new()
         if self._new_shares:
             shares = self._new_shares()
@@ -213,7 +261,7 @@ class Skinny:
         bias_m, bias_n = broadcast_strides(product.bias, 2)
         self._multiply = prepare(
             _skinny, chip, schedule, [cdiv(n, tile_n)], [product.a, product.b, product.bias, out],
-            M=m, N=n, K=k, a_m=product.a.strides[0], b_n=product.b.strides[1], bias_m=bias_m, bias_n=bias_n,
+            M=Free(m), N=n, K=k, a_m=product.a.strides[0], b_n=product.b.strides[1], bias_m=bias_m, bias_n=bias_n,
             BM=tile_m, BN=tile_n, BK=tile_k, PRECISION=dot_precision(chip, product.reduced_fp32),
         )  # fmt: skip
         self._new = allocator(out, chip.device)

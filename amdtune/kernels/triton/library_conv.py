@@ -14,7 +14,7 @@ from amdtune.ops.spec import TensorSpec
 
 class LibraryConv:
     def __init__(self, chip: Chip, result: TensorSpec, conv: Conv, to_channels_last: bool) -> None:
-        self._stages = [staging(chip, spec) for spec in (conv.x, conv.weight)] if to_channels_last else None
+        self._stages = (staging(chip, conv.x), staging(chip, conv.weight, is_weight=True)) if to_channels_last else None
         self._geometry = (conv.stride, conv.padding, conv.dilation, False, (0,) * len(conv.stride), conv.groups)
         self._raw = channels_last(result) if to_channels_last else result
         in_place = same_strides(self._raw, result)

@@ -1,6 +1,6 @@
 """Padding and nearest-pixel upsampling of images and videos, in either layout."""
 
-import math
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,54 +9,81 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Schedule, prepare, streaming
-from amdtune.kernels.views import allocator, broadcast_strides, channels_last
+from amdtune.kernels.triton.channelwise import image_strides
+from amdtune.kernels.triton.launch import VECTOR, Free, Schedule, free, in_vectors, prepare, streaming, whole
+from amdtune.kernels.views import allocator, as_3d, channels_last
 from amdtune.ops.spec import TensorSpec
 
 _TILE_ELEMENTS = {"cdna": 4096, "rdna": 2048, "nvidia": 2048}
+_OUTER = ("batch", "channel", "depth")
+_PLANES_PER_TILE = 4  # they share the arithmetic of positions, which is otherwise the bottleneck
 
 
 @triton.jit
-def _source(position, BEFORE: tl.constexpr, FACTOR: tl.constexpr, size):
+def _source(position, before, size):
     """The nearest position in the input, and whether it lies inside."""
-    at = position // FACTOR - BEFORE
+    at = position - before
     return tl.minimum(tl.maximum(at, 0), size - 1), (at >= 0) & (at < size)
+
+
+@triton.jit
+def _filled(values, inside, fill, REPLICATE: tl.constexpr):
+    if not REPLICATE:
+        values = tl.where(inside, values.to(tl.float32), fill).to(values.dtype)
+    return values
+
+
+@triton.jit
+def _divide(n, multiplier, shift):
+    """By the divisor that `_reciprocal` was given. A real division by a variable would be the bottleneck."""
+    n = n.to(tl.uint32)
+    return ((tl.umulhi(n, multiplier.to(tl.uint32)) + n) >> shift.to(tl.uint32)).to(tl.int32)
+
+
+def _reciprocal(divisor: int) -> dict[str, Any]:
+    shift = (divisor - 1).bit_length()
+    multiplier = (2**shift - divisor) * 2**32 // divisor + 1
+    return free(multiplier=ctypes.c_int32(multiplier).value, shift=shift)
 
 
 @triton.jit
 def _resample(
     x, out,
-    channels, depth, height, width, out_depth, area, x_batch, x_channel, x_depth, x_height, x_width, fill,
-    OUT_WIDTH: tl.constexpr, FRONT: tl.constexpr, TOP: tl.constexpr, LEFT: tl.constexpr,
+    channels, depth, height, width, out_depth, row_length, multiplier, shift, area, front, top, left,
+    x_batch, x_channel, x_depth, x_height, x_width, fill, copies_frames,
     DEEPER: tl.constexpr, HIGHER: tl.constexpr, WIDER: tl.constexpr,
     REPLICATE: tl.constexpr, CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One tile of one frame. The width is a constant, because dividing by a variable would be the bottleneck."""
+    """One tile of one frame. Positions count the pixels of the result before each is repeated WIDER times."""
     program = tl.program_id(0).to(INDEX)
     pixel_tiles, channel_tiles = tl.cdiv(area, BP), tl.cdiv(channels, BC)
-    p = (program % pixel_tiles).to(tl.int32) * BP + tl.arange(0, BP)[:, None]
+    p = (program % pixel_tiles).to(tl.int32) * BP + tl.arange(0, BP)[None, :]
     frame, plane = program // pixel_tiles % out_depth, program // pixel_tiles // out_depth
-    n, c = plane // channel_tiles, plane % channel_tiles * BC + tl.arange(0, BC)[None, :]
-    d, in_depth = _source(frame, FRONT, DEEPER, depth)
-    h, in_height = _source(p // OUT_WIDTH, TOP, HIGHER, height)
-    w, in_width = _source(p % OUT_WIDTH, LEFT, WIDER, width)
-    inside = (p < area) & (c < channels)
-    source = x + n * x_batch + d * x_depth + c * x_channel + (h.to(INDEX) * x_height + w.to(INDEX) * x_width)
-    values = tl.load(source, inside)
-    if not REPLICATE:
-        values = tl.where(in_depth & in_height & in_width, values.to(tl.float32), fill).to(out.dtype.element_ty)
-    if CHANNELS_LAST:
-        tl.store(out + ((n * out_depth + frame) * area + p) * channels + c, values, inside)
+    n, c = plane // channel_tiles, plane % channel_tiles * BC + tl.arange(0, BC)[:, None]
+    d, in_depth = _source(frame // DEEPER, front, depth)
+    if not CHANNELS_LAST and HIGHER * WIDER == 1 and copies_frames:
+        area = whole(area, VECTOR)
+        in_frame = (p < area) & (c < channels)
+        first = n * whole(x_batch, VECTOR) + d * whole(x_depth, VECTOR) + c * whole(x_channel, VECTOR)
+        copied = _filled(tl.load(x + first + p, in_frame), in_depth, fill, REPLICATE)
+        tl.store(out + ((n * channels + c) * out_depth + frame) * area + p, copied, in_frame)
     else:
-        tl.store(out + ((n * channels + c) * out_depth + frame) * area + p, values, inside)
+        row = _divide(p, multiplier, shift)
+        h, in_height = _source(row // HIGHER, top, height)
+        w, in_width = _source(p - row * row_length, left, width)
+        inside = (p < area) & (c < channels)
+        source = x + n * x_batch + d * x_depth + c * x_channel + (h.to(INDEX) * x_height + w.to(INDEX) * x_width)
+        values = _filled(tl.load(source, inside), in_depth & in_height & in_width, fill, REPLICATE)
+        repeat = tl.arange(0, WIDER)[None, None, :]
+        if CHANNELS_LAST:
+            at = (((n * out_depth + frame) * area + p)[:, :, None] * WIDER + repeat) * channels + c[:, :, None]
+        else:
+            at = (((n * channels + c) * out_depth + frame) * area + p)[:, :, None] * WIDER + repeat
+        tl.store(out + at, values[:, :, None], inside[:, :, None])
 
 
 def schedules(chip: Chip) -> list[Schedule]:
     return [Schedule((_TILE_ELEMENTS[chip.family],))]
-
-
-def _as_3d(values: Sequence[int], neutral: int) -> list[int]:
-    return [neutral] * (3 - len(values)) + list(values)
 
 
 class Resample:
@@ -73,22 +100,25 @@ class Resample:
         batch, channels = x.shape[:2]
         last = channels > 1 and result.strides[1] == 1
         out = channels_last(result) if last else TensorSpec.contiguous(result.shape, result.dtype)
-        size, out_size = _as_3d(x.shape[2:], 1), _as_3d(out.shape[2:], 1)
-        strides, area, (elements,) = broadcast_strides(x, x.ndim), math.prod(out_size[1:]), schedule.tile
-        tile_channels = (
-            min(next_power_of_2(channels), max(32, channels & -channels), 128) if last or strides[1] == 1 else 1
-        )
-        tile_pixels = min(elements // tile_channels, next_power_of_2(area))
+        size, out_size = as_3d(x.shape[2:], 1), as_3d(out.shape[2:], 1)
+        wider, (elements,) = as_3d(factors, 1)[2], schedule.tile
+        row_length = out_size[2] // wider
+        area, strides = out_size[1] * row_length, image_strides(x)
+        keeps_frames = size[1:] == out_size[1:] and (strides["x_height"], strides["x_width"]) == (size[2], 1)
+        tile_channels = _PLANES_PER_TILE
+        if last or (channels > 1 and x.strides[1] == 1):
+            tile_channels = min(next_power_of_2(channels), max(32, channels & -channels), 128)
+        tile_pixels = elements // tile_channels // min(wider, 2)
         self._launch = prepare(
-            _resample, chip, streaming(chip, 16, tile_pixels, tile_channels),
+            _resample, chip, streaming(chip, 16, elements),
             [batch * cdiv(channels, tile_channels) * out_size[0] * cdiv(area, tile_pixels)], [x, out],
-            channels=channels, out_depth=out_size[0], area=area, x_batch=strides[0], x_channel=strides[1],
-            **dict(zip(("depth", "height", "width"), size, strict=True)),
-            **dict(zip(("x_depth", "x_height", "x_width"), _as_3d(strides[2:], 0), strict=True)),
-            **dict(zip(("FRONT", "TOP", "LEFT"), _as_3d(before, 0), strict=True)),
-            **dict(zip(("DEEPER", "HIGHER", "WIDER"), _as_3d(factors, 1), strict=True)),
-            fill=fill or 0.0, OUT_WIDTH=out_size[2], REPLICATE=fill is None, CHANNELS_LAST=last,
-            BC=tile_channels, BP=tile_pixels,
+            channels=channels, **strides, **_reciprocal(row_length),
+            copies_frames=Free(keeps_frames and in_vectors(area, *(strides[f"x_{dim}"] for dim in _OUTER))),
+            **free(out_depth=out_size[0], row_length=row_length, area=area),
+            **free(**dict(zip(("depth", "height", "width"), size, strict=True))),
+            **free(**dict(zip(("front", "top", "left"), as_3d(before, 0), strict=True))),
+            **dict(zip(("DEEPER", "HIGHER", "WIDER"), as_3d(factors, 1), strict=True)),
+            fill=fill or 0.0, REPLICATE=fill is None, CHANNELS_LAST=last, BC=tile_channels, BP=tile_pixels,
         )  # fmt: skip
         self._new = allocator(out, chip.device)
 

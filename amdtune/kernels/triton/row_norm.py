@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Schedule, prepare, streaming
+from amdtune.kernels.triton.launch import Free, Schedule, prepare, streaming
 from amdtune.kernels.views import allocator, as_rows, is_vector
 from amdtune.ops.norm import rms_eps
 from amdtune.ops.spec import DTYPES, TensorSpec
@@ -27,7 +27,7 @@ def _scaled(centered, rstd, weight, bias, columns, width):
     return y
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _row_norm(
     x, weight, bias, out,
     rows, width, pitch, eps,
@@ -83,7 +83,7 @@ class LayerNorm:
         out = TensorSpec.contiguous(x.shape, result.dtype)
         self._launch = prepare(
             _row_norm, chip, schedule, [cdiv(rows.height, tile_rows)], [x, weight, bias, out],
-            rows=rows.height, width=rows.width, pitch=rows.pitch, eps=eps,
+            rows=Free(rows.height), width=rows.width, pitch=rows.pitch, eps=eps,
             CENTER=self.center, ONE_TILE=rows.width <= tile_width, BR=tile_rows, BW=tile_width,
         )  # fmt: skip
         self._new = allocator(out, chip.device)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from amdtune.kernels.chip import Chip, Family, cdiv
-from amdtune.kernels.triton.launch import Schedule, fitting
+from amdtune.kernels.triton.launch import Schedule, fitting, most_promising
 
 # Tiles are M x N x K for 16-bit operands, largest first.
 _SPACES: dict[Family, list[Schedule]] = {
@@ -37,6 +37,9 @@ _SPACES: dict[Family, list[Schedule]] = {
 }
 _FP32_TILE_LIMIT: dict[Family, int] = {"cdna": 128 * 128, "rdna": 64 * 64, "nvidia": 128 * 128}
 _MOST_TRIED = 4
+_LOAD_COST = 64  # multiply-adds that take as long as loading one element
+_CLOSE = 1.2  # times the least rough time: up to here, the estimate cannot tell which tile is the fastest
+LONGEST_SIDE = 256
 
 
 @triton.jit
@@ -54,23 +57,39 @@ def count_tiles(schedule: Schedule, batch: int, m: int, n: int) -> int:
     return batch * cdiv(m, schedule.tile[0]) * cdiv(n, schedule.tile[1])
 
 
-def matrix_schedules(chip: Chip, batch: int, sizes: Sequence[int], itemsize: int) -> list[Schedule]:
-    """The largest tiles that fit in shared memory and still give most compute units work."""
+def matrix_space(chip: Chip, sizes: Sequence[int], itemsize: int) -> list[Schedule]:
+    """The tiles, cut down to the problem, that fit in shared memory."""
     m, n, k = sizes
     space = [
         each._replace(tile=(*each.tile[:2], _depth(each.tile[2] * 2 // itemsize, k, itemsize)))
         for each in _SPACES[chip.family]
         if itemsize < 4 or each.tile[0] * each.tile[1] <= _FP32_TILE_LIMIT[chip.family]
     ]
-    space = [
+    return [
         each._replace(
             warps=min(each.warps, max(4, each.tile[0] * each.tile[1] // 2048)), mfma=min(each.mfma, *each.tile)
         )
         for each in fitting(space, (m, n))
         if sum(each.tile[:2]) * each.tile[2] * itemsize * each.buffers(chip) <= chip.shared_bytes
     ]
-    busy = [each for each in space if 2 * count_tiles(each, batch, m, n) >= chip.cus]
-    return busy[:_MOST_TRIED] if len(busy) > 1 else space[-2:]
+
+
+def matrix_schedules(
+    chip: Chip, batch: int, sizes: Sequence[int], itemsize: int, without: tuple[int, ...] = ()
+) -> list[Schedule]:
+    """The largest tiles that still give most compute units work, in order of promise. `without` is an M x N."""
+    space = matrix_space(chip, sizes, itemsize)
+    busy = [each for each in space if 2 * count_tiles(each, batch, *sizes[:2]) >= chip.cus]
+    tried = busy[:_MOST_TRIED] if len(busy) > 1 else space[-2:]
+    costs = {each: _cost(chip, each, batch, *sizes[:2]) for each in tried if each.tile[:2] != without}
+    close = sum(cost <= _CLOSE * min(costs.values()) for cost in costs.values())
+    return most_promising(chip, sorted(costs, key=costs.__getitem__), close)
+
+
+def _cost(chip: Chip, schedule: Schedule, batch: int, m: int, n: int) -> int:
+    """A rough time: the rounds of tiles over the chip, times what one tile multiplies and loads in a step."""
+    rows, columns = schedule.tile[:2]
+    return cdiv(count_tiles(schedule, batch, m, n), chip.cus) * (rows * columns + _LOAD_COST * (rows + columns))
 
 
 def _depth(depth: int, k: int, itemsize: int) -> int:

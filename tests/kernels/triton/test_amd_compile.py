@@ -12,10 +12,10 @@ import torch
 
 from amdtune import _private
 from amdtune.backends import own_kernels
-from amdtune.kernels.chip import amd_chip
 from amdtune.kernels.views import channels_last
 from amdtune.ops import OPS, TensorSpec
 from amdtune.ops.cases import Case, cases, spec
+from tests.kernels.triton.absent_gpu import PROCESSORS, absent_chip
 
 triton = pytest.importorskip("triton")
 HAS_LINKER = not triton.__version__.startswith("3.4.") or "TRITON_HIP_LLD_PATH" in os.environ
@@ -25,7 +25,6 @@ pytestmark = [
 ]
 
 FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
-PROCESSORS = {"gfx90a": 104, "gfx942": 304, "gfx950": 256, "gfx1100": 48, "gfx1151": 20, "gfx1201": 32}
 MATRIX_KERNELS = ("_tiled", "_skinny", "_implicit_gemm", "_attention")
 
 
@@ -49,28 +48,9 @@ def model_calls(t):
     yield Case("pad", "video", (video, (1, 1, 1, 1, 2, 0), "replicate", None))
 
 
-class AbsentGpu:
-    """Stands in for Triton's driver, which is asked for nothing but the target while compiling."""
-
-    def __init__(self, chip):
-        self.chip = chip
-
-    def get_current_target(self):
-        return triton.backends.compiler.GPUTarget("hip", self.chip.arch, self.chip.wave_size)
-
-    def get_current_device(self):
-        return self.chip.arch
-
-    def get_current_stream(self, device):
-        return 0
-
-
 @pytest.fixture(params=PROCESSORS)
 def chip(request, monkeypatch):
-    chip = amd_chip(torch.device("cpu"), request.param, PROCESSORS[request.param])
-    for name in ("active", "_active"):  # in Triton 3.4, and later
-        monkeypatch.setitem(vars(triton.runtime.driver), name, AbsentGpu(chip))
-    return chip
+    return absent_chip(request.param, monkeypatch)
 
 
 @pytest.fixture
@@ -86,7 +66,7 @@ def compiled(chip, monkeypatch):
     def compile_case(case):
         dtype = "bfloat16" if case.op == "scaled_mm" else case.specs[0].dtype
         result = TensorSpec.contiguous(OPS[case.op].result_shape(*case.specs), dtype)
-        accepting = [c for c in offers.candidates(case.op, case.specs, chip) if not c.refusal(case.specs)]
+        accepting = [c for c in offers.candidates(case.op, case.specs, chip) if c.raced and not c.refusal(case.specs)]
         assert accepting
         first_of_each = {re.sub(r"_\d.*", "", c.name): c for c in reversed(accepting)}
         for candidate in accepting if FULL_SWEEP else first_of_each.values():
