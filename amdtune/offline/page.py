@@ -4,7 +4,7 @@ import html
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from amdtune.offline.summary import Listed
+from amdtune.offline.summary import UNCOUNTED, Listed
 from amdtune.scope.report import TRIAL_HEADERS, Row, printable, shapes_text, trial_cells, winner_text
 
 _ROWS_SHOWN = 500
@@ -69,7 +69,8 @@ def _who_wins(rows: Sequence[Row]) -> str:
 def _details(listed: Listed) -> str:
     row = listed.row
     speedup = f", {row.speedup:.2f}x, {row.time_saved * 1e3:.2f} ms saved" if row.speedup and row.time_saved else ""
-    title = f"<b>{_text(row.op)}</b> {_text(f'{shapes_text(row)} {row.dtype}, {row.calls} calls')}"
+    calls = f", {row.calls} calls" if listed.is_counted else ""
+    title = f"<b>{_text(row.op)}</b> {_text(f'{shapes_text(row)} {row.dtype}{calls}')}"
     head = "".join(f"<th>{header}</th>" for header in TRIAL_HEADERS)
     body = "".join(f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in trial_cells(t))}</tr>" for t in row.trials)
     machine = f" on {listed.machine}" if listed.machine else ""
@@ -84,12 +85,13 @@ def page(title: str, listed: Sequence[Listed]) -> str:
     machines = "; ".join(map(str, dict.fromkeys(each.machine for each in listed if each.machine)))
     saved = sum(row.time_saved for row in rows) * 1e3
     more = f'<p class="note">And {len(rows) - _ROWS_SHOWN} more.</p>' if len(rows) > _ROWS_SHOWN else ""
+    uncounted = "" if all(each.is_counted for each in listed) else f'<p class="note">{_text(UNCOUNTED)}</p>'
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>amdtune: {_text(title)}</title><style>{_STYLE}</style></head><body>
 <h1>amdtune: {_text(title)}</h1>
 <p>{len(rows)} distinct calls. Winners save {saved:.2f} ms over all of them.
-<span class="note">{_text(machines)}</span></p>
+<span class="note">{_text(machines)}</span></p>{uncounted}
 <h2>Where time goes <span class="note">(grey: stock, blue: tuned)</span></h2>{_where_time_goes(rows)}
 <h2>Who wins</h2>{_who_wins(rows)}
 <h2>Calls, by time saved</h2>{"".join(map(_details, listed[:_ROWS_SHOWN]))}{more}

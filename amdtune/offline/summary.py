@@ -12,17 +12,26 @@ from amdtune.ops import Call, key_of
 from amdtune.policy import Policy
 from amdtune.scope.report import Row, importance
 
+UNCOUNTED = 'Only on_miss="record" counts calls. Where there is no count, the time saved is that of one call.'
+
 
 class Listed(NamedTuple):
     row: Row
     key: str
     machine: Machine | None  # on which it was tuned
+    is_counted: bool  # only recording counts calls. Without a count, the row's figures are for one call
 
     def as_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self.row, field.name) for field in dataclasses.fields(self.row)}
         names = ("backend", "name", "version", "time", "host_time", "device_time", "speedup", "error", "reason")
         trials = [{name: getattr(trial, name) for name in names} for trial in self.row.trials]
-        return {**fields, "trials": trials, "key": self.key, "machine": self.machine}
+        return {
+            **fields,
+            "calls": self.row.calls if self.is_counted else None,
+            "trials": trials,
+            "key": self.key,
+            "machine": self.machine,
+        }
 
 
 def summarise(inventory: Inventory, policy: Policy) -> list[Listed]:
@@ -32,10 +41,11 @@ def summarise(inventory: Inventory, policy: Policy) -> list[Listed]:
         tuned[key_of(entry.call), entry.call.device].append((machine, entry))
     listed = []
     for call, count in inventory.calls().items():
-        key = key_of(call)
+        key, is_counted = key_of(call), call in inventory.counts
         if policy.covers(call.op):
-            listed += [Listed(_row(call, count, policy, entry), key, on) for on, entry in tuned[key, call.device]]
-            listed += [] if tuned[key, call.device] else [Listed(_row(call, count, policy, None), key, None)]
+            on = tuned[key, call.device]
+            listed += [Listed(_row(call, count, policy, entry), key, machine, is_counted) for machine, entry in on]
+            listed += [] if on else [Listed(_row(call, count, policy, None), key, None, is_counted)]
     return sorted(listed, key=lambda each: importance(each.row))
 
 
