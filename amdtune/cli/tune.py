@@ -47,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", action="append", metavar="D", help='"cpu", "cuda" for all GPUs, or "cuda:1"; repeatable'
     )
-    parser.add_argument("--budget", type=float, default=math.inf, metavar="SECONDS", help="stop after this long")
+    parser.add_argument(
+        "--budget", type=float, default=math.inf, metavar="SECONDS", help="stop after this long, once a call is tuned"
+    )
     parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for a candidate that hangs")
     flags.add_limit_flags(parser)
 
@@ -100,6 +102,9 @@ def _plan(source: Path, policy: Policy, devices: list[torch.device]) -> Work:
         except NotOurs:
             inventory = Inventory()
             calls, out = tunableop.read(source, common.complain), policy.persist or default_path()
+            calls.update({other: 0 for call in calls for other in tunableop.other_origins(call)})  # they go last
+    if not any(policy.covers(call.op) for call in calls):
+        raise UsageError(f"{source} has no call {'of the ops that --ops allows' if calls else 'that can be tuned'}")
     in_place = out.exists() and out.samefile(source) and bool(inventory.calls())
     target = inventory if in_place else common.read_inventory(out) if out.exists() else Inventory()
     with common.using(out, "write"), ResultsFile(out).lock():
@@ -130,4 +135,7 @@ def _follow(events: Iterable[Progress], work: Work) -> int:
     counts = f"{states['tuned']} tuned, {states['known']} already known, {states['skipped']} skipped"
     rest = f", {left} left: run the command again to go on" if left else ""
     print(printable(f"{total} calls: {counts}{rest}. Results are in {work.out}"))
+    if states["skipped"] == total:
+        common.complain("amdtune tune: none of the calls could be tuned")
+        return 1
     return status

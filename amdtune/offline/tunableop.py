@@ -7,14 +7,18 @@ and the first letter and `lda` describe torch's second operand.
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from amdtune.cache.file import MAX_LINE_BYTES, BadLine
 from amdtune.offline.inventory import NotOurs, why_invalid
 from amdtune.ops import Call, TensorSpec
 
 ANY_DEVICE = ""
+
+_MOST_HEADS = 128
 
 _DTYPES = {"float": "float32", "tf32": "float32", "double": "float64", "Half": "float16", "BFloat16": "bfloat16"}
 _DTYPES |= {f"Float8_{form}": f"float8_{form}" for form in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")}
@@ -48,6 +52,21 @@ def read(path: Path, complain: Callable[[BadLine], None]) -> Counter[Call]:
     for bad_line in bad_lines:
         complain(bad_line)
     return calls
+
+
+def other_origins(call: Call) -> Iterator[Call]:
+    """The other calls that TunableOp writes down in the same row as this one."""
+    if call.op == "scaled_mm":
+        return
+    a, b, bias = call.tensors[0], call.tensors[1], call.args[2]
+    if a.ndim == 2 and bias is None:  # where torch cannot fuse a bias, it adds it apart
+        columns = b.shape[0 if call.op == "linear" else 1]
+        yield replace(call, args=(a, b, TensorSpec.contiguous([columns], a.dtype)))
+    elif a.ndim == 3:  # torch folds [batch, heads] into one dimension
+        batch = a.shape[0]
+        are_apart = all(each.strides[0] == max(each.strides) for each in (a, b))  # or only a batch of one would fold
+        for heads in {batch, *(n for n in range(1, _MOST_HEADS + 1) if are_apart and batch % n == 0)}:
+            yield replace(call, args=(_with_heads(a, heads), _with_heads(b, heads), None))
 
 
 def _calls_in(cells: list[str]) -> list[Call]:
@@ -97,5 +116,13 @@ def _matrix(rows: int, columns: int, order: str, leading: str | None, dtype: str
 
 
 def _batched(matrix: TensorSpec, batch: int) -> TensorSpec:
-    extent = max(size * stride for size, stride in zip(matrix.shape, matrix.strides, strict=True))
-    return TensorSpec((batch, *matrix.shape), (extent, *matrix.strides), matrix.dtype)
+    """The row has no batch stride. A pitch with room for the whole batch is that of heads cut from one projection."""
+    (_, run_length), (pitch, runs) = sorted(zip(matrix.strides, matrix.shape, strict=True))
+    step = run_length if pitch == batch * run_length and batch > 1 else max(pitch * runs, run_length)
+    return TensorSpec((batch, *matrix.shape), (step, *matrix.strides), matrix.dtype)
+
+
+def _with_heads(matrices: TensorSpec, heads: int) -> TensorSpec:
+    sample = heads, *matrices.shape[1:]
+    step = max(size * stride for size, stride in zip(sample, matrices.strides, strict=True))
+    return TensorSpec((matrices.shape[0] // heads, *sample), (step, *matrices.strides), matrices.dtype)

@@ -55,10 +55,14 @@ class Pool:
         modules: Sequence[str] = (),
         quiet: bool = False,
     ) -> None:
-        """`bury` stores the line of a candidate that ended its worker, where the job will find it."""
+        """`bury` stores the line of a candidate that ended its worker, where the job will find it.
+
+        Any budget but 0 lasts until one call is tuned, or a short one would end every run at the same place.
+        """
         self._job, self._bury, self._modules, self._quiet = job, bury, modules, quiet
         self._lanes = [_Lane(device) for device in devices]
-        self._timeout, self._deadline = timeout, time.monotonic() + budget
+        self._timeout, self._budget_ends = timeout, time.monotonic() + budget
+        self._deadline = math.inf if budget else self._budget_ends
         self._inbox: queue.SimpleQueue[tuple[Worker, Any]] = queue.SimpleQueue()
 
     def close(self) -> None:
@@ -100,6 +104,8 @@ class Pool:
 
     def _finish(self, lane: _Lane, progress: Progress) -> Iterator[Progress]:
         lane.calls.popleft()
+        if progress.state == "tuned" and self._deadline == math.inf:
+            self._deadline = max(self._budget_ends, time.monotonic())
         lane.running, lane.crashes, lane.heard = None, 0, time.monotonic()
         yield progress
         if lane.worker is None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from html.parser import HTMLParser
 
@@ -34,6 +35,16 @@ def test_merge_adds_counts_drops_superseded_lines_and_keeps_the_rest(cli, tmp_pa
         assert rows == {6: (5, "first"), 7: (2, None), 9: (1, None)}
         assert len(out.read_bytes().splitlines()) == 5
     assert out.read_bytes().endswith(future)
+
+
+def test_show_reads_the_default_file_and_gives_only_counts_that_were_recorded(cli, results, tmp_path, fakes):
+    record(results, 7, times=50)
+    with amdtune.tuned():
+        F.gelu(x), F.gelu(x)
+    rows = json.loads(cli("show", "--json", "--html", tmp_path / "page.html")[0])["rows"]
+    assert {row["op"]: row["calls"] for row in rows} == {"linear": 50, "gelu": None}
+    assert re.findall(r"float32 +(\d*) +[a-z]", cli("show")[0]) == ["", "50"]
+    assert re.findall(r"float32, (\d+) calls", (tmp_path / "page.html").read_text()) == ["50"]
 
 
 def test_names_from_the_file_stay_text(cli, results, tmp_path, fakes):
@@ -73,6 +84,9 @@ def test_a_name_that_the_locale_lacks_is_escaped(results, fakes, flags, printed)
         ("show ours --html ours", "would overwrite"),
         ("tune missing", "No such file"),
         ("tune notes", "neither a results file nor"),
+        ("tune unusable.csv --persist new", "no call that can be tuned"),
+        ("tune ours --ops conv2d --persist new", "no call of the ops that --ops allows"),
+        ("show", "there are no results in"),
         ("tune ours --persist notes", "not a results file"),
         ("tune ours --persist .", "is the folder"),
         ("tune ours --device gpu", "no device 'gpu'"),
@@ -92,6 +106,7 @@ def test_a_mistake_gets_one_clear_line(cli, tmp_path, monkeypatch, arguments, me
     monkeypatch.setattr(sys, "argv", sys.argv)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "notes").write_text("my notes\n")
+    (tmp_path / "unusable.csv").write_text("Validator,PT_VERSION,2.9.0\n")
     record(tmp_path / "ours", 6)
     (line,) = cli(*arguments.split(), status=2)[1].splitlines()
     assert message in line

@@ -15,6 +15,8 @@ from amdtune.ops import describe, key_of
 from amdtune.ops.gemm import LINEAR, MATMUL
 from tests.cli.helpers import FUZZ, batches_of
 
+UNFUSED = "GemmTunableOp_Half_TN,tn_96_64_48_ld_48_48_96\n"
+
 
 def half(*shape):
     return torch.empty(shape, dtype=torch.float16)
@@ -51,6 +53,38 @@ def test_a_tunableop_row_has_the_key_of_the_call_that_wrote_it(tmp_path, row, op
     assert key_of(call) == key_of(describe(op, args))
 
 
+def heads(tokens):
+    """Cut from one projection, as attention does."""
+    return half(1, tokens, 6 * 16).view(1, tokens, 6, 16).transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("row", "op", "args"),
+    [
+        ("GemmTunableOp_Half_TN,tn_96_64_48_ld_48_48_96", LINEAR, (half(2, 32, 48), half(96, 48), half(96))),
+        ("GemmTunableOp_Half_NN,nn_96_64_48_ld_96_48_96", MATMUL, (half(64, 48), half(48, 96), half(96))),
+        *(
+            (
+                "GemmStridedBatchedTunableOp_Half_TN,tn_40_32_16_B_6_ld_16_16_40",
+                MATMUL,
+                (half(*batch, 32, 16), half(*batch, 40, 16).mT, None),
+            )
+            for batch in [(1, 6), (2, 3), (3, 2), (6, 1)]
+        ),
+        ("GemmStridedBatchedTunableOp_Half_TN,tn_40_32_16_B_6_ld_96_96_40", MATMUL, (heads(32), heads(40).mT, None)),
+        (
+            "GemmStridedBatchedTunableOp_Half_NN,nn_16_32_40_B_6_ld_96_40_16",
+            MATMUL,
+            (half(1, 6, 32, 40), heads(40), None),
+        ),
+    ],
+)
+def test_so_has_one_of_its_other_origins(tmp_path, row, op, args):
+    (path := tmp_path / "tunableop.csv").write_text(row)
+    (call,) = tunableop.read(path, pytest.fail)
+    assert key_of(describe(op, args)) in map(key_of, tunableop.other_origins(call))
+
+
 def test_tunableop_scaled_rows_and_bad_rows(tmp_path):
     path, bad = tmp_path / "tunableop.csv", []
     path.write_text(
@@ -73,10 +107,11 @@ def test_tunableop_scaled_rows_and_bad_rows(tmp_path):
 
 def test_tuning_a_tunableop_file_makes_its_call_a_hit(cli, tmp_path, results):
     path = tmp_path / "tunableop_untuned0.csv"
-    path.write_text(text := "GemmAndBiasTunableOp_Half_TN,tn_3072_1024_768_ld_768_768_3072\n")
+    path.write_text(text := "GemmAndBiasTunableOp_Half_TN,tn_3072_1024_768_ld_768_768_3072\n" + UNFUSED)
     assert str(results) in cli("tune", path, "--device", "cpu", "--backends", "stock")[0]
     with amdtune.tuned(on_miss="error") as scope:
         F.linear(half(8, 128, 768).zero_(), half(3072, 768).zero_(), half(3072).zero_())
+        F.linear(half(2, 32, 48).zero_(), half(96, 48).zero_(), half(96).zero_())
     assert scope.report().rows[0].backend == "stock"
     assert path.read_text() == text
 
@@ -122,3 +157,4 @@ def test_fuzzed_tunableop_files_get_a_message_and_no_crash(tmp_path, pieces, cut
     assert calls or bad or "Validator" in text
     assert all(line.cause for line in bad)
     batches_of(calls)
+    batches_of({other: 0 for call in calls for other in tunableop.other_origins(call)})

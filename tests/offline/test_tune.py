@@ -91,6 +91,19 @@ def test_tuning_resumes_after_ctrl_c_and_after_its_budget(cli, results):
     assert all(row["backend"] == "slow" for row in rows_of(cli, results))
 
 
+def test_however_short_the_budget_a_run_gets_past_what_is_known_and_tunes_a_call(cli, results, fakes):
+    record(results, 64, 24, 16)
+    with amdtune.tuned(backends=["torch"]):
+        F.linear(x, torch.ones(64, 8))
+    out, _ = cli("tune", results, "--budget", 0.001, "--backends", "torch", "--device", "cpu")
+    assert "1 tuned, 1 already known, 0 skipped, 1 left" in out
+
+
+def test_tuning_fails_if_every_call_is_skipped(cli, tmp_path):
+    (path := tmp_path / "huge.csv").write_text(f"GemmAndBiasTunableOp_Half_TN,tn_{2**40}_8_8\n")
+    assert "none of the calls" in cli("tune", path, "--device", "cpu", status=1)[1]
+
+
 def test_tuning_under_torchrun(results):
     record(results, *range(1, 12))
     launcher = [
