@@ -29,10 +29,10 @@ def assert_right(name, case, device):
     verify(candidate, case.op, sample)
 
 
-def attention(name, query, key, value_head=None, mask=None, causal=False, grouped=False, dtype="float32"):
+def attention(name, query, key, value_head=None, mask=None, causal=False, scale=None, grouped=False, dtype="float32"):
     value = (*key[:-1], value_head or key[-1])
     operands = (spec(dtype, *shape) for shape in (query, key, value))
-    return Case(ATTENTION, name, (*operands, mask, 0.0, causal, None, grouped))
+    return Case(ATTENTION, name, (*operands, mask, 0.0, causal, scale, grouped))
 
 
 UNFUSED = [
@@ -60,10 +60,16 @@ def test_attention_in_chunks_of_any_size(case, scores, device, monkeypatch):
     assert_right("chunked", case, device)
 
 
-def test_a_mask_that_would_be_copied_for_each_head_is_left_to_chunks():
-    case = attention("", (2, 3, 2, 9, 16), (2, 3, 2, 14, 16), mask=spec("bool", 2, 9, 14))
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (attention("", (2, 3, 2, 9, 16), (2, 3, 2, 14, 16), mask=spec("bool", 2, 9, 14)), "copied for each head"),
+        (attention("", (3, 9, 16), (3, 9, 16), causal=True, scale=-0.2), "positive scale"),
+    ],
+)
+def test_what_does_not_suit_a_fused_kernel_is_left_to_chunks(case, reason):
     candidate, sample = offered("flash_reshaped", case, CPU)
-    assert "copied for each head" in candidate.refusal(sample.args)
+    assert reason in candidate.refusal(sample.args)
     assert_right("chunked", case, CPU)
 
 
@@ -102,7 +108,6 @@ def test_a_broadcast_batch_is_folded(case, device):
 
 
 CONVOLUTIONS = [case for case in cases("float16") if case.op in conv.CONVS]
-CONVOLUTIONS.append(Case("conv1d", "mostly_padding", (*[spec("float16", 2, 4, 3)] * 2, None, (2,), (40,), (1,), 1)))
 
 
 @pytest.mark.parametrize("workspace", [2**9, 2**15])
@@ -111,6 +116,15 @@ def test_a_convolution_in_parts(case, workspace, device, monkeypatch):
     monkeypatch.setattr(conv, "WORKSPACE_BYTES", workspace * (1 if case.op == "conv1d" else 8))
     for name in ["upcast", "gemm"] if case.specs[-1] == 1 else ["upcast"]:
         assert_right(name, case, device)
+
+
+def test_outputs_that_see_only_padding_are_kept_from_onednn(monkeypatch):
+    """In channels-last it would end the process."""
+    monkeypatch.setattr(conv, "WORKSPACE_BYTES", 2**7)
+    specs = spec("float16", 2, 16, 2, 1), spec("float16", 16, 16, 2, 1), None, (2, 2), (2, 3), (1, 2), 1
+    args = sample_of(case := Case("conv2d", "", specs), CPU).args
+    assert [each.name for each in offers("torch", "conv2d", args)[0] if not each.refusal(args)] == ["gemm"]
+    assert_right("gemm", case, CPU)
 
 
 IMAGE = Case(

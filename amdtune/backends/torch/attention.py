@@ -13,6 +13,7 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, route
 from amdtune.ops.attention import ATTENTION, repeat_heads, scale_of
+from amdtune.ops.spec import ALIGNMENT
 
 _cuda = torch.backends.cuda
 _HEAD_STEP = 8  # fused kernels want a multiple of it
@@ -77,6 +78,8 @@ def _in_4d(tensor: Tensor) -> Tensor:
 
 def _padded(operand: Tensor, batch: tuple[int, ...], width: int) -> Tensor:
     length, head = operand.shape[-2:]
+    if operand.shape == (*batch, length, width) and operand.is_contiguous() and operand.data_ptr() % ALIGNMENT == 0:
+        return operand
     out = (operand.new_empty if head == width else operand.new_zeros)((*batch, length, width))
     if batch:  # each head of keys or values serves a group of query heads
         out.unflatten(-3, (operand.shape[-3], -1))[..., :head] = operand.unsqueeze(-3)
@@ -103,7 +106,11 @@ def _why_not_reshaped(call: Attention) -> str | None:
     return None
 
 
-def attention_route(supports: Callable[[Attention], bool | str]) -> Callable[[Callable[[Attention], Tensor]], None]:
+def attention_route(takes: Callable[[Attention], bool | str]) -> Callable[[Callable[[Attention], Tensor]], None]:
+    def supports(call: Attention) -> bool | str:
+        is_positive = scale_of(call.query, call.scale) > 0
+        return takes(call) if is_positive else "fused kernels scale after they mask, and need a positive scale"
+
     def copy_supported(*args: Any) -> bool | str:
         if all(tensor.is_contiguous() for tensor in args[:3]):
             return "the operands are contiguous already"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune.backends.candidate import Supports
-from amdtune.backends.torch.dnn import why_one_layout
+from amdtune.backends.torch.dnn import why_it_may_crash, why_one_layout
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, blocks, route, why_not_upcast
 from amdtune.ops.conv import hangs_in_channels_last, output_size, zero_pad
 
@@ -91,8 +91,11 @@ def conv_supports(may_gain: Callable[[Conv], bool | str]) -> Supports:
 def conv_route(
     *ops: str, supports: Callable[[Conv], bool | str], new_problem: bool = False
 ) -> Callable[[Callable[[Conv], Tensor]], None]:
+    def safely(conv: Conv) -> bool | str:
+        return (new_problem and why_it_may_crash(conv.weight, conv.padding, conv.dilation)) or supports(conv)
+
     def add(fn: Callable[[Conv], Tensor]) -> None:
-        adding = route(*ops, supports=conv_supports(supports), name=fn.__name__, new_problem=new_problem)
+        adding = route(*ops, supports=conv_supports(safely), name=fn.__name__, new_problem=new_problem)
         adding(lambda *args: fn(Conv(*args)))
 
     return add

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from amdtune.backends.candidate import Kernel
-from amdtune.backends.torch.dnn import why_one_layout
+from amdtune.backends.torch.dnn import why_it_may_crash, why_one_layout
 from amdtune.backends.torch.routes import route
 from amdtune.ops import Op
 from amdtune.ops.conv import hangs_in_channels_last
@@ -15,10 +15,12 @@ from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT, weight_gr
 _MOST_TAPS = 27
 
 
-def _channels_last_may_gain(grad: Tensor, x: Tensor, *rest: Any) -> bool | str:
-    if x.ndim == 3 or hangs_in_channels_last(x, rest[-1]):
+def _channels_last_may_gain(*args: Any) -> bool | str:
+    _, x, weight, _, padding, dilation, groups = args
+    if x.ndim == 3 or hangs_in_channels_last(x, groups):
         return "it is 1-D, or oneDNN could hang on it"
-    return why_one_layout(x.device, x.ndim) or x.stride(1) != 1 or "the input is channels-last already"
+    reason = why_it_may_crash(weight, padding, dilation) or why_one_layout(x.device, x.ndim)
+    return reason or x.stride(1) != 1 or "the input is channels-last already"
 
 
 def _in_channels_last(op: Op) -> Kernel:

@@ -1,6 +1,9 @@
-"""What MIOpen would make of a convolution other than the user's own."""
+"""What MIOpen or oneDNN would make of a convolution other than the user's own."""
+
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from amdtune import _private
 from amdtune.backends.native import why_not_rocm
@@ -29,4 +32,12 @@ def why_one_layout(device: torch.device, ndim: int) -> str | None:
     """Against changing the operands' layout."""
     if uses_miopen(device) and not _private.miopen_keeps_channels_last(max(ndim, 4)):
         return "torch gives MIOpen only channels-first tensors here. See PYTORCH_MIOPEN_SUGGEST_NHWC"
+    return None
+
+
+def why_it_may_crash(weight: Tensor, padding: Sequence[int], dilation: Sequence[int]) -> str | None:
+    """In torch 2.13, oneDNN's channels-last fp32 kernels end the process on some such convolutions."""
+    dims = zip(weight.shape[2:], padding, dilation, strict=True)
+    if weight.is_cpu and any(pad > gap * (taps - 1) for taps, pad, gap in dims):
+        return "oneDNN can crash where an output sees only padding"
     return None
