@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 # As in amdtune.policy, which imports torch.
-ON_MISS = ("tune", "stock", "record", "error")
+ON_MISS = ("tune", "stock", "record", "error", "later")
 INTERCEPT = ("function", "dispatch")
 
 
