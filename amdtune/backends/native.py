@@ -9,6 +9,7 @@ from amdtune.backends.candidate import Candidate
 from amdtune.ops import Args
 
 NEEDS_GPU = "it needs a GPU"
+_LIBRARY_BYTES = 2**27  # several times what a handle or a code object takes
 
 
 class NativeBackend(Protocol):
@@ -35,6 +36,16 @@ def why_not_rocm(device: torch.device) -> str | None:
     if device.type != "cuda":
         return NEEDS_GPU
     return None if torch.version.hip else "it needs an AMD GPU and ROCm's build of torch"
+
+
+def require_room(device: torch.device) -> None:
+    """Call it before a library allocates outside torch's pool: some end the process if they cannot."""
+    if device.type != "cuda" or torch.cuda.mem_get_info(device)[0] >= _LIBRARY_BYTES:
+        return
+    if not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info(device)[0] < _LIBRARY_BYTES:
+        raise torch.OutOfMemoryError("the device is out of memory for the library's own needs")
 
 
 def family_of(name: str) -> str:

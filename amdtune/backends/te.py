@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import math
+import re
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any
@@ -24,6 +25,7 @@ from amdtune.ops.spec import DTYPES
 BUILDS = False
 _REVISION = 1  # raise it when a change here alters what a candidate computes, or how fast
 _INSTALL = "Install AMD's fork, from github.com/ROCm/TransformerEngine"
+_AMD_WHEEL = re.compile(r"transformer[-_]engine[-_]rocm", re.IGNORECASE)
 _DTYPES = {"float16": "kFloat16", "bfloat16": "kBFloat16", "float32": "kFloat32"}
 
 
@@ -31,11 +33,16 @@ def _installed(name: str) -> str | None:
     return next((distribution.version for distribution in metadata.distributions(name=name)), None)
 
 
+def _number() -> str | None:
+    """AMD's wheels have names such as transformer-engine-rocm7. The plain name is an optional one beside them."""
+    ours = (each.version for each in metadata.distributions() if _AMD_WHEEL.match(each.name or ""))
+    return _installed("transformer_engine") or max(ours, default=None)
+
+
 def why_unusable(device: torch.device) -> str | None:
     if reason := why_not_rocm(device):
         return reason
-    number = _installed("transformer_engine")
-    if number is None or importlib.util.find_spec("transformer_engine") is None:
+    if importlib.util.find_spec("transformer_engine") is None or (number := _number()) is None:
         return f"TransformerEngine is not installed. {_INSTALL}"
     if any(_installed(f"transformer_engine_cu{cuda}") for cuda in (12, 13)):
         return f"this is NVIDIA's TransformerEngine. Uninstall it. {_INSTALL}"
@@ -44,7 +51,7 @@ def why_unusable(device: torch.device) -> str | None:
 
 @functools.cache
 def version() -> str:
-    return f"{_installed('transformer_engine')}+{_REVISION}"
+    return f"{_number()}+{_REVISION}"
 
 
 def load(device: torch.device) -> Any:

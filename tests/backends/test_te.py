@@ -138,11 +138,13 @@ def test_nvidias_build_from_source_is_a_reason(installed):
         ({"transformer_engine": "2.4.0", "transformer_engine_cu12": "2.4.0"}, "NVIDIA's"),
         ({"transformer_engine": "1.9.0"}, "older than 2.0"),
         ({"transformer_engine": "2.4.0"}, None),
+        ({"transformer_engine_rocm7": "2.17.0", "transformer_engine_rocm_torch": "2.17.0"}, None),
+        ({"transformer_engine_rocm": "1.14.0"}, "1.14.0 is older"),
     ],
 )
 def test_the_package_is_told_apart_without_importing_it(distributions, reason, tmp_path, monkeypatch):
     for name, number in distributions.items():
-        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
+        (tmp_path / "transformer_engine.py").write_text("raise SystemExit('imported')")
         (tmp_path / f"{name}-{number}.dist-info").mkdir()
         (tmp_path / f"{name}-{number}.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {number}\n")
     monkeypatch.setattr(sys, "path", [str(tmp_path)])

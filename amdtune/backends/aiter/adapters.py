@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from amdtune.backends import operands
 from amdtune.backends.aiter.release import Function, Release
 from amdtune.backends.candidate import Candidate, Kernel
-from amdtune.backends.native import declining
+from amdtune.backends.native import declining, require_room
 from amdtune.backends.own_kernels import specs_of
 from amdtune.kernels.chip import Chip
 from amdtune.ops import TensorSpec
@@ -37,6 +37,8 @@ def adapted(backend: str, adapter: Adapter, chip: Chip, release: Release | str) 
         return declining(backend, adapter.name, release.version, reason)
 
     def build(result: TensorSpec, *args: Any) -> Kernel:
+        if function.is_compiled:  # it aborts if it cannot load its code
+            require_room(chip.device)
         return adapter.kernel(function, chip, result, *specs_of(args))
 
     supports = operands.library_supports_unless(partial(adapter.refusal, chip), adapter.op, chip)
@@ -46,6 +48,6 @@ def adapted(backend: str, adapter: Adapter, chip: Chip, release: Release | str) 
 def _why_absent(adapter: Adapter, function: Function, chip: Chip, release: Release) -> str | None:
     if not chip.arch.startswith(adapter.chips):
         return f"it has no kernel for {chip.arch}"
-    if release.triton_only and ".triton." not in function.module:
-        return "AITER_TRITON_ONLY is set"
+    if function.is_compiled and release.why_only_triton:
+        return release.why_only_triton
     return adapter.why_too_old(release, function)

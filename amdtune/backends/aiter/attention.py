@@ -46,7 +46,7 @@ def compiled_attention(function: Function, _: Chip, result: TensorSpec, *specs: 
         "sink_size": 0,
         "return_softmax_lse": False,
         "return_dropout_randval": False,
-        "how_v3_bf16_cvt": _TO_NEAREST_EVEN,
+        "how_v3_bf16_cvt": _TO_NEAREST_EVEN,  # only the assembly has it. How CK rounds is fixed when it is built
     }
     # Releases insert parameters at various places. All that are not known here are optional tensors.
     attention, options = function.load(), [known.get(name) for name in function.parameters[3:]]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from amdtune.backends import operands
@@ -153,7 +155,23 @@ def _why_old_assembly(release: Release, _: Function) -> str | None:
     return None if is_safe else "before aiter 0.1.16 all streams share its counters, which can deadlock"
 
 
-def _assembly(function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
+def _outside_graphs(kernel: Kernel) -> Kernel:
+    """A graph gets stock in the kernel's place."""
+    stock_has_run = False
+
+    def run(*args: Any) -> Tensor:
+        nonlocal stock_has_run
+        if torch.cuda.is_current_stream_capturing():
+            return F.linear(*args)
+        if not stock_has_run:  # its library cannot start during a capture
+            F.linear(*args)
+            stock_has_run = True
+        return kernel(*args)
+
+    return run
+
+
+def _assembly(may_be_captured: bool, function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
     gemm = function.load()
 
     def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -161,14 +179,22 @@ def _assembly(function: Function, _: Chip, result: TensorSpec, *specs: Any) -> K
         gemm(x, weight, out, bias=bias)  # with splitK=1 it would get no counters, and might split all the same
         return out
 
-    return _as_linear(product, result, _is_vector(specs[2], result.shape[-1]))
+    kernel = _as_linear(product, result, _is_vector(specs[2], result.shape[-1]))
+    return kernel if may_be_captured else _outside_graphs(kernel)
 
 
-def _why_not_skinny(most_rows: int, chip: Chip, x: TensorSpec, weight: TensorSpec, _: TensorSpec | None) -> str | None:
-    """Only the sizes at which aiter itself chooses these kernels."""
+def _why_not_skinny4(_: Chip, x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> str | None:
+    # It steps back to fit its last tile of up to 7 columns, which would start before a smaller weight.
+    if math.prod(x.shape[:-1]) > 4 or weight.shape[0] <= 8:
+        return "it needs up to 4 rows, and N above 8"
+    return _why_not_dense(x, weight) or operands.why_not_vectors(x, weight.shape[1])
+
+
+def _why_not_skinny16(chip: Chip, x: TensorSpec, weight: TensorSpec, _: TensorSpec | None) -> str | None:
+    """Only the sizes at which aiter itself chooses this kernel."""
     rows, (outer, inner) = math.prod(x.shape[:-1]), weight.shape
     longest = 9216 if rows <= 4 else 5120 if rows <= 8 else 256
-    if rows > most_rows or outer > chip.cus * (2 if rows == 1 else 1) or inner > longest:
+    if rows > 16 or outer > chip.cus * (2 if rows == 1 else 1) or inner > longest:
         return "the product is not skinny enough"
     return _why_not_dense(x, weight) or operands.why_not_vectors(x, inner)
 
@@ -192,20 +218,16 @@ def _skinny(function: Function, chip: Chip, result: TensorSpec, *_: Any) -> Kern
     return _as_linear(product, result, fuses_bias=False)
 
 
-_COMPILED = [
-    Adapter(
-        "linear",
-        "asm",
-        ["ops.gemm_op_a16w16:gemm_a16w16_asm"],
-        _why_not_assembly,
-        _assembly,
-        WITH_ASSEMBLY,
-        _why_old_assembly,
-    ),
-    Adapter("linear", "skinny4", ["ops.custom:wvSpltK"], partial(_why_not_skinny, 4), _skinny, INSTINCT),
-    Adapter(
-        "linear", "skinny16", ["ops.custom:wv_splitk_small_fp16_bf16"], partial(_why_not_skinny, 16), _skinny, INSTINCT
-    ),
+def _assembly_adapter(release: Release) -> Adapter:
+    # In a release without this function, a replay can meet a counter that was never reset, and spin for good.
+    may_be_captured = release.function("ops.gemm_op_a16w16:_get_captured_semaphore_workspace") is not None
+    places, kernel = ["ops.gemm_op_a16w16:gemm_a16w16_asm"], partial(_assembly, may_be_captured)
+    return Adapter("linear", "asm", places, _why_not_assembly, kernel, WITH_ASSEMBLY, _why_old_assembly)
+
+
+_SKINNY = [
+    Adapter("linear", "skinny4", ["ops.custom:wvSpltK"], _why_not_skinny4, _skinny, INSTINCT),
+    Adapter("linear", "skinny16", ["ops.custom:wv_splitk_small_fp16_bf16"], _why_not_skinny16, _skinny, INSTINCT),
     Adapter("linear", "one_row", ["ops.custom:LLMM1"], _why_not_one_row, _skinny, INSTINCT),
 ]
 
@@ -213,4 +235,5 @@ _COMPILED = [
 def adapters(op: str, specs: Args, chip: Chip, release: Release) -> Iterator[Adapter]:
     yield from _triton_adapters(op, specs, chip, release)
     if op == "linear":
-        yield from _COMPILED
+        yield _assembly_adapter(release)
+        yield from _SKINNY

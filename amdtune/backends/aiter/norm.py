@@ -17,6 +17,7 @@ from amdtune.ops.norm import rms_eps
 from amdtune.ops.spec import DTYPES
 
 SERVES = ("rms_norm", "layer_norm", "group_norm")
+_SAMPLES = 256  # of a group, for a rough mean
 _WIDEST = 8192  # beyond it, the compiled RMS norm is another module, which the self-test does not build
 
 
@@ -50,12 +51,19 @@ def _why_old_groups(_: Release, function: Function) -> str | None:
     return None if "workspace" in function.parameters else "before aiter 0.1.19 all streams share its scratch memory"
 
 
+def _centred(x: Tensor, groups: int) -> Tensor:
+    """The kernel's variance is E[x^2] - E[x]^2, which a large mean turns into noise, and a flat image into NaN."""
+    grouped = x.contiguous().view(len(x), groups, -1)
+    sample = grouped[..., :: grouped.shape[2] // _SAMPLES | 1]
+    return (grouped - sample.mean(2, keepdim=True)).view(x.shape)
+
+
 def _groups(function: Function, *_: Any) -> Kernel:
     norm, slots = function.load(), Function(function.module, "_groupnorm_ws_slots", ()).load()
 
     def run(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        x = _centred(x, groups)
         # The public function keeps one workspace for all streams, and frees it under a captured graph.
-        x = x.contiguous()
         out, workspace = torch.empty_like(x), x.new_empty(int(slots(x, groups)), dtype=torch.float32)
         norm(out, workspace, x, groups, weight, bias, eps)
         return out
@@ -73,7 +81,12 @@ _ADAPTERS = [
     Adapter("layer_norm", "triton", _triton_places("norm", "layer_norm"), _why_not_triton, _rows),
     Adapter("layer_norm", "ck", ["ops.norm:layernorm2d_fwd"], _why_not_compiled, _rows, INSTINCT),
     Adapter(
-        "group_norm", "hip", ["ops.groupnorm:_groupnorm_run"], _why_not_groups, _groups, why_too_old=_why_old_groups
+        "group_norm",
+        "hip_centred",
+        ["ops.groupnorm:_groupnorm_run"],
+        _why_not_groups,
+        _groups,
+        why_too_old=_why_old_groups,
     ),
 ]
 

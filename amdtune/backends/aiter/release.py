@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
@@ -24,6 +25,10 @@ class Function:
     name: str
     parameters: tuple[str, ...]
 
+    @property
+    def is_compiled(self) -> bool:
+        return ".triton." not in self.module
+
     def load(self) -> Callable[..., Tensor]:
         return getattr(importlib.import_module(self.module), self.name)  # type: ignore[no-any-return]
 
@@ -37,6 +42,12 @@ class Release:
     @property
     def version(self) -> str:
         return f"{self.number}{'.triton' * self.triton_only}+{_REVISION}"
+
+    @property
+    def why_only_triton(self) -> str | None:
+        if sys.platform == "win32":
+            return "on Windows aiter has only its Triton kernels"
+        return "AITER_TRITON_ONLY is set" if self.triton_only else None
 
     def function(self, *places: str) -> Function | None:
         """The first that this release defines. A place is "module:function", with the module below `aiter`."""

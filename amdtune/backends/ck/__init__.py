@@ -28,8 +28,8 @@ BUILDS = True
 def why_unusable(device: torch.device) -> str | None:
     if reason := why_not_rocm(device):
         return reason
-    tools = toolchain.find()
-    has_aiters = chip_of(device).family == "cdna" and not isinstance(release.find(), str)
+    tools, aiter = toolchain.find(), release.find()
+    has_aiters = chip_of(device).family == "cdna" and not (isinstance(aiter, str) or aiter.why_only_triton)
     return tools if isinstance(tools, str) and not has_aiters else None
 
 

@@ -21,6 +21,8 @@ def _why_not_batched(_: Chip, a: TensorSpec, b: TensorSpec, bias: TensorSpec | N
         return "it takes only bfloat16"
     if a.shape[-1] % 8 or b.shape[-1] % 8:
         return "K or N is not a multiple of 8"
+    if a.shape[-2] < 64 and a.shape[-1] <= 512:  # its kernels for few rows prefetch up to 8 steps of 64, and need more
+        return "below 64 rows, K must be above 512"
     return operands.why_not_batched(a, b) or operands.why_unaligned(a, b)
 
 

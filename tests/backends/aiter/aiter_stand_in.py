@@ -34,6 +34,8 @@ def gemm_a16w16_asm(A, B, out, bias=None, splitK=None):
     assert splitK is None, "with 1, a kernel that splits K gets no counters"
     assert math.ceil(m / 32) * (n // 64) <= 1024
     assert out.shape == (m, n)
+    if torch.cuda.is_current_stream_capturing():
+        assert "_get_captured_semaphore_workspace" in globals(), "a replay could spin on a stale counter"
     return out.copy_(F.linear(A.float(), B.float(), None if bias is None else bias.float()))
 
 
@@ -47,6 +49,7 @@ def _skinny(weight, x, out, rows):
 
 def wvSpltK(in_a, in_b, out_c, N_in, CuCount):
     assert N_in <= 4 < CuCount
+    assert len(in_a) >= 7, "its last tile would start before the weight"
     _skinny(in_a, in_b, out_c, N_in)
 
 
@@ -64,6 +67,8 @@ def LLMM1(in_a, in_b, out_c, rows_per_block):
 
 def batched_gemm_bf16_CK(XQ, WQ, bias=None, dtype=torch.bfloat16):
     dense(XQ, WQ, dtypes=[torch.bfloat16])
+    if XQ.shape[1] < 64 and math.ceil(XQ.shape[2] / 64) <= 8:
+        raise RuntimeError("This GEMM is not supported!")
     return torch.bmm(XQ.float(), WQ.float().mT).bfloat16().view(dtype)  # the real one ignores the bias too
 
 
@@ -122,7 +127,10 @@ def _groupnorm_run(y, workspace, input, num_groups, weight, bias, eps):
     assert workspace.dtype == torch.float32
     assert workspace.numel() >= _groupnorm_ws_slots(input, num_groups)
     assert input[0, 0].numel() % 4 == 0
-    y.copy_(F.group_norm(input, num_groups, weight, bias, eps))
+    x = input.float().view(len(input), num_groups, -1)
+    mean, channels = x.mean(2, keepdim=True), (-1, *[1] * (input.ndim - 2))
+    normal = (x - mean) * (x.square().mean(2, keepdim=True) - mean * mean + eps).rsqrt()
+    y.copy_(normal.view(input.shape) * weight.view(channels) + bias.view(channels))
 
 
 def _gated(activation):

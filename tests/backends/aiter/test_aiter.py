@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from amdtune.backends.ck import through_aiter
 from amdtune.kernels.chip import amd_chip
 from amdtune.ops import OPS
 from amdtune.ops.cases import Case, cases, spec
+from amdtune.tuning.samples import Sample
 from amdtune.tuning.selftest.examine import cases_for
 from tests.backends.aiter import aiter_stand_in
 from tests.backends.aiter.installed_aiter import FOLDERS
@@ -38,7 +40,7 @@ IN_EVERY_RELEASE = {
         f"ck/{ATTENTION}/flash",
     ),
 }
-IN_NEW_RELEASES = {"aiter/linear/asm", "aiter/rms_norm/hip", "aiter/group_norm/hip", "aiter/gelu/hip"}
+IN_NEW_RELEASES = {"aiter/linear/asm", "aiter/rms_norm/hip", "aiter/group_norm/hip_centred", "aiter/gelu/hip"}
 TYPES = {"Tensor": torch.Tensor, "int": int, "float": float, "bool": bool, "str": str, "dtype": torch.dtype}
 
 
@@ -152,14 +154,75 @@ def heads(length, dtype="bfloat16", head=128):
         ("asm", "linear", (spec("float16", 64, 64), spec("float16", 64, 64), None), "only bfloat16"),
         ("asm", "linear", (spec("bfloat16", 1056, 64), spec("bfloat16", 2048, 64), None), "too many tiles"),
         ("one_row", "linear", (spec("float16", 1, 64), spec("float16", 66, 64), None), "multiple of 4"),
+        ("skinny4", "linear", (spec("float16", 3, 64), spec("float16", 6, 64), None), "N above 8"),
+        ("batched", "matmul", (spec("bfloat16", 2, 63, 512), spec("bfloat16", 2, 512, 64), None), "above 512"),
         ("hip", "gelu", (spec("float16", 8, 64), "none"), "tanh form"),
-        ("hip", "group_norm", (spec("float16", 1, 8, 3, 3), 2, *[spec("float16", 8)] * 2, 1e-5), "multiple of 4"),
+        (
+            "hip_centred",
+            "group_norm",
+            (spec("float16", 1, 8, 3, 3), 2, *[spec("float16", 8)] * 2, 1e-5),
+            "multiple of 4",
+        ),
     ],
 )
 def test_calls_that_would_be_silently_wrong_are_declined(compiled, name, op, specs, reason):
     args = sample_of(Case(op, "", specs), CPU).args
     (candidate,) = (candidate for candidate in compiled(op, args) if candidate.name == name)
     assert reason in candidate.refusal(args)
+
+
+def taker(compiled, name, op, sample):
+    (candidate,) = (candidate for candidate in compiled(op, sample.args) if candidate.name == name)
+    assert candidate.refusal(sample.args) is None
+    return candidate
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "specs"),
+    [
+        ("skinny4", "linear", (spec("float16", 2, 11008), spec("float16", 256, 11008), None)),
+        ("one_row", "linear", (spec("float16", 1, 4096), spec("float16", 64, 4096), None)),
+        ("batched", "matmul", (spec("bfloat16", 2, 40, 520), spec("bfloat16", 2, 520, 64), None)),
+    ],
+)
+def test_a_decoders_sizes_are_taken(compiled, name, op, specs):
+    sample = sample_of(Case(op, "", specs), CPU)
+    verify(taker(compiled, name, op, sample), op, sample)
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_group_norm_holds_up_under_a_large_mean(compiled, noise):
+    args = 1000.1 + noise * torch.randn(2, 8, 32, 32), 2, torch.ones(8), torch.zeros(8), 1e-6
+    sample = Sample(OPS["group_norm"], args, synthetic=False)
+    out = taker(compiled, "hip_centred", "group_norm", sample).build(sample.result, *args)(*args)
+    torch.testing.assert_close(out.double(), OPS["group_norm"].reference(*args), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_the_assembly_gemm_stays_out_of_graphs_until_aiter_resets_its_counters(compiled, is_mended, monkeypatch):
+    if is_mended:
+        monkeypatch.setattr(aiter_stand_in, "_get_captured_semaphore_workspace", lambda: None, raising=False)
+    launches, gemm = [], aiter_stand_in.gemm_a16w16_asm
+    monkeypatch.setattr(aiter_stand_in, "gemm_a16w16_asm", lambda *args, **kw: launches.append(gemm(*args, **kw)))
+    sample = sample_of(Case("linear", "", (spec("bfloat16", 64, 64), spec("bfloat16", 64, 64), None)), CPU)
+    kernel = taker(compiled, "asm", "linear", sample).build(sample.result, *sample.args)
+    eager = kernel(*sample.args)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    torch.testing.assert_close(kernel(*sample.args), eager)
+    assert len(launches) == 1 + is_mended
+
+
+def test_on_windows_no_compiled_kernel_is_offered(compiled, monkeypatch):
+    monkeypatch.setattr(release, "sys", types.SimpleNamespace(platform="win32"))
+    for case in cases_for("aiter", CPU, dtypes=["bfloat16"]):
+        args = sample_of(case, CPU).args
+        assert all("on Windows" in candidate.refusal(args) for candidate in compiled(case.op, args))
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_cks_attention_is_built_to_truncate_unless_the_documented_variable_is_set(folder):
+    flags = json.loads((folder / "jit/optCompilerConfig.json").read_text())["module_mha_fwd"]["flags_extra_hip"]
+    assert any('environ.get("CK_TILE_FLOAT_TO_BFLOAT16_DEFAULT", 2)' in flag for flag in flags)
 
 
 def test_kernels_that_trap_off_instinct_chips_are_not_offered_there(compiled, pretend_gpu):

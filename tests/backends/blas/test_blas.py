@@ -1,5 +1,6 @@
 """The `hipblaslt` and `rocblas` backends against stand-ins for their libraries. No real library runs here."""
 
+import contextlib
 import gc
 
 import pytest
@@ -164,6 +165,26 @@ def test_each_stream_has_a_handle_and_a_capture_creates_none(library, monkeypatc
     del kernel
     gc.collect()
     assert len(library.objects) == 3  # the handles: every descriptor is destroyed
+
+
+@pytest.mark.parametrize("cached", [0, 2**30])
+def test_no_handle_is_created_on_a_full_device(cached, pretend_gpu, monkeypatch):
+    """The real library would exit."""
+    free, stand_in = [2**30], HipBlasLt()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (sum(free), 2**33))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: free.append(cached))
+    library = lt.Library(HipApi(stand_in), torch.device("cuda:0"))
+    for create in (lambda: library.handle_on(11), lambda: lt.Library(library.api, library.device)):
+        free[:] = [2**20]
+        with contextlib.nullcontext() if cached else pytest.raises(torch.OutOfMemoryError):
+            create()
+    assert len(stand_in.objects) == (3 if cached else 1)
+
+
+def test_the_library_does_not_start_during_a_capture(pretend_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="during graph capture"):
+        lt.Library(HipApi(HipBlasLt()), CPU)
 
 
 def test_qualifying_stops_in_time_and_has_seen_a_spread(monkeypatch):
