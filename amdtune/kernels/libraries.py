@@ -35,7 +35,8 @@ def load(name: str) -> ctypes.CDLL:
 
 
 def path_of(name: str) -> str:
-    pattern = re.compile(rf"lib{re.escape(name)}(-[0-9a-f]{{8,}})?\.so[.\d]*|{re.escape(name)}(64)?[_\d]*\.dll")
+    stem = re.escape(name)
+    pattern = re.compile(rf"lib{stem}(-[0-9a-f]{{8,}})?\.so[.\d]*|(lib)?{stem}[_\d]*\.dll")
     maps = Path("/proc/self/maps")
     loaded = [Path(line.split(maxsplit=5)[-1]) for line in maps.read_text().splitlines()] if maps.exists() else []
     packages = Path(torch.__file__).parent.parent
