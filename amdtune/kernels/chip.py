@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import torch
 
 Family: TypeAlias = Literal["cdna", "rdna", "nvidia"]
+Multiplier: TypeAlias = Family | Literal["vector"]
 
 _PROGRAMS_PER_CU = 2
 
@@ -21,6 +22,12 @@ class Chip:
     @property
     def family(self) -> Family:
         return "nvidia" if self.arch.startswith("sm_") else "cdna" if self.arch.startswith("gfx9") else "rdna"
+
+    @property
+    def multiplier(self) -> Multiplier:
+        """What multiplies matrices: the family's matrix units, or the vector units of Vega, RDNA and RDNA2."""
+        has_none = self.arch.startswith(("gfx90", "gfx10")) and self.arch not in ("gfx908", "gfx90a")
+        return "vector" if has_none else self.family
 
     @property
     def wave_size(self) -> int:

@@ -1,6 +1,7 @@
 """Every built-in candidate on every awkward case: on the GPU if there is one, else on the CPU and in Triton's
 interpreter."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -53,14 +54,19 @@ def raced(backend, op, args):
     return [candidate for candidate in offers(backend, op, args)[0] if candidate.raced]
 
 
+def one_of_each_kind(candidates):
+    """One schedule of each kernel, whole and split, shows the logic."""
+    kinds = {(re.sub(r"_\d.*", "", c.name), bool(re.search(r"_k\d", c.name))): c for c in reversed(candidates)}
+    return list(kinds.values())
+
+
 def hold_to_contract(op, sample, backends=BACKENDS):
     """Returns the backends of the candidates that took the call."""
     ran, failures = set(), []
     for backend in backends:
         candidates = raced(backend, op, sample.args)
-        if INTERPRETED and not FULL_SWEEP:  # it is slow: one schedule of each kernel, whole and split, shows the logic
-            kinds = {(re.sub(r"_\d.*", "", c.name), bool(re.search(r"_k\d", c.name))): c for c in reversed(candidates)}
-            candidates = kinds.values()
+        if INTERPRETED and not FULL_SWEEP:  # it is slow
+            candidates = one_of_each_kind(candidates)
         for candidate in candidates:
             if candidate.refusal(sample.args) is None:
                 try:
@@ -112,6 +118,62 @@ def test_attention_takes_a_mask_of_the_most_negative_float(device):
     mask[:, 15:] = mask[3] = torch.finfo(torch.float32).min
     sample = Sample(OPS["scaled_dot_product_attention"], (q, k, v, mask, 0.0, False, None, False), synthetic=False)
     assert hold_to_contract("scaled_dot_product_attention", sample, ["triton"])
+
+
+def path_cases(t="float32"):
+    """Those that reach the paths which a kernel picks by its sizes."""
+    for name, x in [("whole", spec(t, 2, 4, 3, 4, 6)), ("ragged", spec(t, 2, 4, 3, 5, 7))]:
+        yield Case("conv3d", name, (x, spec(t, 5, 4, 2, 3, 4), None, (1, 1, 1), (1, 2, 3), (2, 2, 2), 1))
+        yield Case("pad", name, (x, (0, 0, 0, 0, 2, 1), "constant", 1.5))
+        yield Case("batch_norm", name, (x, *[spec(t, 4)] * 4, False, 0.1, 1e-5))
+    yield Case("conv2d", "long", (spec(t, 1, 2, 3, 9), spec(t, 3, 2, 1, 33), None, (1, 1), (1, 16), (1, 1), 1))
+    for name, x in [("planar", spec(t, 2, 5, 2, 3, 7)), ("last", channels_last(spec(t, 2, 5, 2, 3, 7)))]:
+        yield Case("interpolate", name, (x, (4, 24, 7), None, "nearest", None, None, False))
+
+
+@pytest.mark.skipif(not (INTERPRETED or ON_GPU), reason="needs a GPU or the interpreter")
+@pytest.mark.parametrize("case", list(path_cases()), ids=str)
+def test_each_path_of_a_kernel_matches_the_reference(case, device):
+    assert hold_to_contract(case.op, sample_of(case, device), ["triton"])
+
+
+def local_cases(t="float32"):
+    """With ragged edges, where a kernel reads beyond its own elements."""
+    image, vector, heads = spec(t, 2, 6, 5, 7), spec(t, 6), spec(t, 1, 2, 21, 24)
+    for name, x in [("planar", image), ("last", channels_last(image))]:
+        yield Case("conv2d", name, (x, spec(t, 6, 3, 3, 3), vector, (1, 1), (1, 1), (1, 1), 2))
+        yield Case("group_norm", name, (x, 3, vector, vector, 1e-5))
+        yield Case("pad", name, (x, (1, 2, 0, 1), "constant", None))
+    yield Case("conv2d", "depthwise", (image, spec(t, 6, 1, 3, 3), vector, (1, 1), (1, 1), (1, 1), 6))
+    yield Case("linear", "skinny", (spec(t, 3, 21), spec(t, 6, 21), vector))
+    yield Case("linear", "transposed", (spec(t, 2, 19, 21, order=(0, 2, 1)), spec(t, 6, 21), vector))
+    yield Case("layer_norm", "", (spec(t, 5, 6), (6,), vector, vector, 1e-5))
+    yield Case("silu_and_mul", "", (spec(t, 5, 6),))
+    yield Case(
+        "scaled_dot_product_attention", "masked", (heads, heads, heads, spec(t, 21, 21), 0.0, False, None, False)
+    )
+    query, cache = spec(t, 1, 8, 1, 16), spec(t, 1, 1, 257, 16)  # the last share of the keys has only one
+    yield Case("scaled_dot_product_attention", "split", (query, cache, cache, None, 0.0, False, None, True))
+
+
+@pytest.mark.skipif(not (INTERPRETED or ON_GPU), reason="needs a GPU or the interpreter")
+@pytest.mark.parametrize("case", list(local_cases()), ids=str)
+def test_one_nan_or_infinity_spreads_no_further_than_in_stock(case, device):
+    op, sample = OPS[case.op], sample_of(case, device)
+    ours = [c for backend in {"triton", "hip"} & set(BACKENDS) for c in raced(backend, case.op, sample.args)]
+    kinds = one_of_each_kind([c for c in ours if not c.refusal(sample.args) and not c.name.startswith("library")])
+    assert kinds
+    activations = sample.args[: 3 if "attention" in case.op else 1]
+    for candidate, tensor, value in itertools.product(kinds, activations, ("nan", "inf")):
+        element = tensor[(0 if value == "nan" else -1,) * tensor.ndim]
+        before = element.item()
+        element.fill_(float(value))
+        spread = (
+            op.reference(*sample.args).isfinite()
+            & ~candidate.build(sample.result, *sample.args)(*sample.args).isfinite()
+        )
+        element.fill_(before)
+        assert not spread.any(), (candidate.name, value)
 
 
 @pytest.mark.skipif(INTERPRETED or ON_GPU, reason="the kernels run in this process")

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from amdtune.kernels.chip import Chip, Family, cdiv, next_power_of_2
+from amdtune.kernels.chip import Chip, Multiplier, cdiv, next_power_of_2
 from amdtune.kernels.triton.launch import (
     Schedule,
     dot_precision,
@@ -32,7 +32,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 # Tiles are queries x keys x head dimensions a step x value dimensions a program, by the widest head that they serve.
 # A wide head fits neither registers nor LDS: its scores are summed in steps, and several programs share its values.
-_SPACES: dict[Family, dict[int, list[Schedule]]] = {
+_SPACES: dict[Multiplier, dict[int, list[Schedule]]] = {
     "cdna": {
         64: [Schedule((128, 64, 64, 64), 4, 1, waves_per_eu=2, mfma=32), Schedule((128, 64, 64, 64), 4, 2, mfma=16)],
         128: [Schedule((128, 64, 128, 128), 4, 1, mfma=32), Schedule((128, 32, 128, 128), 8, 2, mfma=16)],
@@ -42,6 +42,10 @@ _SPACES: dict[Family, dict[int, list[Schedule]]] = {
         64: [Schedule((128, 32, 64, 64), 8, 1), Schedule((64, 32, 64, 64), 4, 1, waves_per_eu=2)],
         128: [Schedule((128, 16, 128, 128), 8, 1), Schedule((64, 16, 32, 128), 4, 1)],
         512: [Schedule((128, 32, 32, 128), 8, 1), Schedule((64, 32, 32, 128), 4, 1)],
+    },
+    "vector": {
+        64: [Schedule((64, 16, 16, 64), 4), Schedule((32, 16, 16, 64), 4)],
+        512: [Schedule((32, 16, 16, 128), 4)],
     },
     "nvidia": {
         64: [Schedule((64, 64, 64, 64), 4, 3), Schedule((128, 64, 64, 64), 8, 3), Schedule((64, 128, 64, 64), 4, 3)],
@@ -106,11 +110,13 @@ def _attend(
                 visible = visible & (n[None, :] <= m)
             scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        if mask is not None:  # scores are in base e: in base 2, a mask of the most negative float would overflow
+        level = new_peak
+        if mask is not None or EDGE:  # every score so far may be -inf
             level = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+        if mask is not None:  # scores are in base e: in base 2, a mask of the most negative float would overflow
             weights, decay = tl.exp2((scores - level[:, None]) * _LOG2_E), tl.exp2((peak - level) * _LOG2_E)
         else:
-            weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            weights, decay = tl.exp2(scores - level[:, None]), tl.exp2(peak - level)
         values = _load(v + n[:, None] * v_s + dv, n[:, None], S, dv, DV, DV % BV == 0, EDGE)
         total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision=PRECISION)
         peak, weight_sum = new_peak, weight_sum * decay + tl.sum(weights, 1)
@@ -257,14 +263,15 @@ def _fitting(chip: Chip, problem: Problem, queries: int, keys: int) -> list[Sche
     size = itemsize(query)
     head, value_head = (max(16, next_power_of_2(spec.shape[3])) for spec in (query, value))
     value_head = max(head, value_head)  # Triton 3.6 miscompiles a value tile narrower than the key tile, on Hopper
-    space = next(found for widest, found in _SPACES[chip.family].items() if widest >= value_head)
+    space = next(found for widest, found in _SPACES[chip.multiplier].items() if widest >= value_head)
     limits = max(16, next_power_of_2(queries)), max(16, next_power_of_2(keys)), head, value_head
     found = []
     for each in space:
         rows, columns, step, values = map(min, each.tile, limits)
         if size == 4:  # twice the bytes, and no 16-bit matrix instructions
             rows, columns, step, values = min(rows, 64), min(columns, 32), min(step, 64), min(values, 128)
-        warps = min(each.warps, max(2, rows // 16))
+        # A matrix instruction takes 16 rows.
+        warps = each.warps if chip.multiplier == "vector" else min(each.warps, max(2, rows // 16))
         each = each._replace(
             tile=(rows, columns, step, values), warps=warps, mfma=min(each.mfma, rows, columns, step, values)
         )

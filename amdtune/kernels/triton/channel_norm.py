@@ -12,7 +12,8 @@ from amdtune.kernels.triton.launch import VECTOR, Schedule, free, most_promising
 from amdtune.kernels.views import Planes, allocator, as_planes, is_vector, planes_of, scratch
 from amdtune.ops.spec import TensorSpec
 
-_PROGRAMS_PER_CU = 8  # the loop below has few loads in flight, so it needs the occupancy
+# The loop below has few loads in flight, so it needs as many programs as its registers allow at once.
+_PROGRAMS_PER_CU, _PROGRAMS_PER_CU_IN_CHANNELS_LAST = 8, 7
 
 
 @triton.jit
@@ -106,9 +107,10 @@ def schedules(chip: Chip, x: TensorSpec) -> list[Schedule]:
 
 def _groups_as_channels(planes: Planes, groups: int) -> Planes:
     """Where a group is one run of memory, it is summed as one plane, which fills a tile even if the image is small."""
-    if planes.is_channels_last or planes.channel_stride != planes.pixels * planes.pixel_stride:
-        return planes
     size = planes.channels // groups
+    is_one_run = not planes.is_channels_last and planes.channel_stride == planes.pixels * planes.pixel_stride
+    if not is_one_run or size * planes.pixels >= 2**31:  # positions in a plane have 32 bits
+        return planes
     return planes._replace(channels=groups, pixels=size * planes.pixels, channel_stride=size * planes.channel_stride)
 
 
@@ -121,7 +123,8 @@ class GroupNorm:
             channelwise.tiling(chip, elements // 2, planes, planes).tile if last else (1, elements // 2)
         )
         tiles = planes.batch * cdiv(planes.channels, tile_channels)
-        splits, share = chip.split(tiles, planes.pixels, max(16, 2 * tile_pixels), _PROGRAMS_PER_CU)
+        per_cu = _PROGRAMS_PER_CU_IN_CHANNELS_LAST if last else _PROGRAMS_PER_CU
+        splits, share = chip.split(tiles, planes.pixels, max(16, 2 * tile_pixels), per_cu)
         moments, stats = scratch(planes.batch, planes.channels, splits, 2), scratch(planes.batch, groups)
         self._moments = prepare(
             _channel_moments, chip, streaming(chip, 16, tile_channels, tile_pixels), [tiles * splits], [x, moments],

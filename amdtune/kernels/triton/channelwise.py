@@ -134,7 +134,7 @@ def tiling(chip: Chip, elements: int, source: Planes, target: Planes, is_weight:
         pixels = min(next_power_of_2(source.pixels), _RUN)
         return streaming(chip, 32, min(elements // pixels, 256), pixels)
     if not (source.is_channels_last or target.is_channels_last):
-        return streaming(chip, 32, elements // 32, 32)
+        return streaming(chip, 32, elements // 32, 32)  # for `_block`; `_runs` takes as many elements
     channels = _divisor_like(source.channels, _RUN)
     return streaming(chip, 32, channels, elements // channels)
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
 from amdtune.kernels.triton import channelwise
-from amdtune.kernels.triton.launch import VECTOR, Free, Schedule, dot_precision, free, nearby, prepare, streaming, whole
+from amdtune.kernels.triton.launch import Free, Schedule, dot_precision, free, nearby, prepare, streaming, whole
 from amdtune.kernels.triton.tiles import LONGEST_SIDE, count_tiles, matrix_schedules, matrix_space, never_empty
 from amdtune.kernels.views import allocator, as_3d, as_planes, channels_last, is_vector, itemsize, planes_of
 from amdtune.ops.conv import output_size
 from amdtune.ops.spec import TensorSpec
 
+_PLANE_UNIT = 2  # pixels that are stored at once. More are no faster, and fewer images would have a multiple
 _TOO_LARGE = (256, 256)  # this tile leaves no registers for the masks
 _DEPTHWISE_TILES = {"cdna": (1024, 4096), "rdna": (512, 2048), "nvidia": (1024, 2048)}
 
@@ -30,19 +31,35 @@ def _corner(pixel, out_height, out_width, step_d, step_h, step_w, PADDING: tl.co
 
 
 @triton.jit
-def _tap(tap, d, h, w, inside, depth, height, width, KERNEL: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr):
+def _padded_steps(start, size, SIDE: tl.constexpr, GAP: tl.constexpr, FIRST_BIT: tl.constexpr):
+    """A bit for each of the filter's steps along one dimension, set for the pixels where it falls in the padding."""
+    bits = tl.zeros_like(start).to(tl.int32)
+    for step in tl.static_range(SIDE):  # as unsigned, a negative position is a large one
+        bits |= tl.where((start + step * GAP).to(tl.uint32) < size, 0, 1 << (FIRST_BIT + step))
+    return bits
+
+
+@triton.jit
+def _tap(tap, d, h, w, depth, height, width, KERNEL: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr):
     """A tap's distance from the corner, and the pixels for which it does not fall in the padding."""
-    dd, dh, dw = (
-        tap // (KERNEL[1] * KERNEL[2]) * GAP[0],
-        tap // KERNEL[2] % KERNEL[1] * GAP[1],
-        tap % KERNEL[2] * GAP[2],
-    )
-    if PADDING[0] > 0:  # as unsigned, a negative position is a large one
-        inside &= (d + dd).to(tl.uint32) < depth
-    if PADDING[1] > 0:
-        inside &= (h + dh).to(tl.uint32) < height
-    if PADDING[2] > 0:
-        inside &= (w + dw).to(tl.uint32) < width
+    i, j, k = tap // (KERNEL[1] * KERNEL[2]), tap // KERNEL[2] % KERNEL[1], tap % KERNEL[2]
+    dd, dh, dw = i * GAP[0], j * GAP[1], k * GAP[2]
+    inside = tl.full(d.shape, 1, tl.int1)
+    if PADDING[1] > 0 and PADDING[2] > 0 and KERNEL[0] + KERNEL[1] + KERNEL[2] < 32:
+        # The bits are worked out before the caller's loop, which is left with one test a pixel.
+        bits = _padded_steps(w, width, KERNEL[2], GAP[2], 0) | _padded_steps(h, height, KERNEL[1], GAP[1], KERNEL[2])
+        wanted = (1 << k) | (1 << (KERNEL[2] + j))
+        if PADDING[0] > 0:
+            bits |= _padded_steps(d, depth, KERNEL[0], GAP[0], KERNEL[2] + KERNEL[1])
+            wanted |= 1 << (KERNEL[2] + KERNEL[1] + i)
+        inside = (bits & wanted.to(tl.int32)) == 0
+    else:
+        if PADDING[0] > 0:
+            inside &= (d + dd).to(tl.uint32) < depth
+        if PADDING[1] > 0:
+            inside &= (h + dh).to(tl.uint32) < height
+        if PADDING[2] > 0:
+            inside &= (w + dw).to(tl.uint32) < width
     return dd, dh, dw, inside
 
 
@@ -51,7 +68,7 @@ def _implicit_gemm(
     x, weight, bias, out,
     rows, pixels, channels, filters, depth, height, width, out_height, out_width, step_d, step_h, step_w,
     x_batch, x_channel, x_depth, x_height, x_width, w_filter, w_channel, w_tap, out_batch, out_channel, out_pixel,
-    out_pixels, PLANAR: tl.constexpr,
+    out_pixels, UNIT: tl.constexpr,
     KERNEL: tl.constexpr, PADDING: tl.constexpr, GAP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
     NVIDIA: tl.constexpr, INDEX: tl.constexpr,
@@ -70,7 +87,7 @@ def _implicit_gemm(
     total = tl.zeros([BM, BN], tl.float32)
     for step in range(never_empty(tl.cdiv(channels, BK) * TAPS, NVIDIA)):  # one loop: loads are pipelined across taps
         tap, first = tl.cast(step % TAPS, INDEX), tl.cast(step // TAPS * BK, INDEX)
-        dd, dh, dw, in_x = _tap(tap, d, h, w, tl.full([BM, 1], 1, tl.int1), depth, height, width, KERNEL, PADDING, GAP)
+        dd, dh, dw, in_x = _tap(tap, d, h, w, depth, height, width, KERNEL, PADDING, GAP)
         in_weight = tl.full([1, BN], 1, tl.int1)
         if not EVEN_K:
             in_x = in_x & (first + k[None, :] < channels)
@@ -80,9 +97,9 @@ def _implicit_gemm(
         total = tl.dot(left, right, total, input_precision=PRECISION)
     if bias is not None:
         total += tl.load(bias + group * filters + n, n < filters).to(tl.float32)
-    if PLANAR:
-        rows, out_pixels = whole(rows + VECTOR - 1, VECTOR), whole(out_pixels, VECTOR)
-        out_batch, out_channel = whole(out_batch, VECTOR), whole(out_channel, VECTOR)
+    if UNIT > 1:
+        rows, out_pixels = whole(rows + UNIT - 1, UNIT), whole(out_pixels, UNIT)
+        out_batch, out_channel = whole(out_batch, UNIT), whole(out_channel, UNIT)
     at = m // out_pixels * out_batch + m % out_pixels * out_pixel + (group * filters + n) * out_channel
     tl.store(out + at, total.to(out.dtype.element_ty), (m < rows) & (n < filters))
 
@@ -103,8 +120,8 @@ def _depthwise(
     total = tl.zeros([BN, BM], tl.float32)
     for step in range(KERNEL[0] * KERNEL[1] * KERNEL[2]):
         tap = tl.cast(step, INDEX)
-        dd, dh, dw, inside = _tap(tap, d, h, w, m < rows, depth, height, width, KERNEL, PADDING, GAP)
-        values = tl.load(x + (dd * x_depth + dh * x_height + dw * x_width), inside & (n < filters), 0.0)
+        dd, dh, dw, inside = _tap(tap, d, h, w, depth, height, width, KERNEL, PADDING, GAP)
+        values = tl.load(x + (dd * x_depth + dh * x_height + dw * x_width), inside & (m < rows) & (n < filters), 0.0)
         total += values.to(tl.float32) * tl.load(weight + n * w_filter + tap * w_tap, n < filters).to(tl.float32)
     if bias is not None:
         total += tl.load(bias + n, n < filters).to(tl.float32)
@@ -196,20 +213,21 @@ def _in_long_planes(result: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
 
 
 class ImplicitGemm:
-    """It stores planes as whole vectors. Those of another size take a copy: a second way to store them would double
-    the time to compile."""
+    """Planes of an odd size take a copy: a second way to store them would double the time to compile."""
 
     def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, conv: Conv, reduced_fp32: bool) -> None:
         x, weight = _staged(conv.x), _staged(conv.weight)
         (rows, filters, channels), (tile_m, tile_n, tile_k) = conv.gemm_sizes, schedule.tile
-        direct = channelwise.planes_in_vectors(planes_of(result))
+        target = planes_of(result)
+        unit = 1 if target.is_channels_last else _PLANE_UNIT
+        direct = math.gcd(unit, target.pixels, target.batch_stride, target.channel_stride) == unit
         out, view = (result, None) if direct else _in_long_planes(result)
         self._view: TensorSpec | None = view
         self._launch = prepare(
             _implicit_gemm, chip, schedule, [count_tiles(schedule, 1, rows, filters), conv.groups],
             [x, weight, conv.bias, out], **conv._replace(x=x, weight=weight).geometry(out),
             channels=channels, filters=filters, out_pixels=Free(planes_of(out).pixels),
-            PLANAR=not planes_of(out).is_channels_last, NVIDIA=chip.family == "nvidia",
+            UNIT=unit, NVIDIA=chip.family == "nvidia",
             BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=channels % tile_k == 0, PRECISION=dot_precision(chip, reduced_fp32),
         )  # fmt: skip
         self._stage_x, self._stage_weight = staging(chip, conv.x), staging(chip, conv.weight, is_weight=True)

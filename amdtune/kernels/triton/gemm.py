@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from amdtune.kernels.chip import Chip, Family, cdiv
+from amdtune.kernels.chip import Chip, Multiplier, cdiv
 from amdtune.kernels.triton.launch import (
     Free,
     Schedule,
@@ -31,7 +31,7 @@ _MOST_SPLITS = 16
 _DEPTHS = [16, 32, 64, 128, 256]  # of tiles
 
 # Tiles are N x K for 16-bit operands: first for one row, which uses no matrix instruction, then for more.
-_SKINNY_SPACES: dict[Family, tuple[list[Schedule], list[Schedule]]] = {
+_SKINNY_SPACES: dict[Multiplier, tuple[list[Schedule], list[Schedule]]] = {
     "cdna": (
         [Schedule((4, 1024), 4), Schedule((8, 1024), 4), Schedule((16, 512), 4)],
         [Schedule((16, 256), 1, 2, mfma=16), Schedule((32, 256), 2, 2, mfma=16), Schedule((64, 128), 4, 2, mfma=16)],
@@ -39,6 +39,10 @@ _SKINNY_SPACES: dict[Family, tuple[list[Schedule], list[Schedule]]] = {
     "rdna": (
         [Schedule((2, 1024), 4), Schedule((4, 1024), 4), Schedule((8, 512), 4)],
         [Schedule((16, 64), 1, 2), Schedule((32, 64), 2, 2), Schedule((64, 64), 4, 2)],
+    ),
+    "vector": (
+        [Schedule((2, 1024), 4), Schedule((4, 1024), 4), Schedule((8, 512), 4)],
+        [Schedule((16, 32), 2), Schedule((32, 32), 4)],
     ),
     "nvidia": (
         [Schedule((2, 2048), 4), Schedule((4, 1024), 4), Schedule((8, 1024), 8)],
@@ -186,7 +190,7 @@ def skinny_schedules(chip: Chip, product: Product) -> list[Schedule]:
     a, b, (m, n, k) = product.a, product.b, product.sizes
     if m > SKINNY_ROWS or a.ndim != 2 or b.ndim != 2 or a.strides[1] != 1 or b.strides[0] != 1:
         return []
-    one_row, more_rows = _SKINNY_SPACES[chip.family]
+    one_row, more_rows = _SKINNY_SPACES[chip.multiplier]
     more_rows = [each._replace(tile=(each.tile[0], each.tile[1] * 2 // itemsize(a))) for each in more_rows]
     found = [each._replace(tile=(SKINNY_ROWS, *each.tile)) for each in fitting(more_rows, (n, k))]
     found = [s for s in found if sum(s.tile[:2]) * s.tile[2] * itemsize(a) * s.buffers(chip) <= chip.shared_bytes]

@@ -54,7 +54,7 @@ def _resample(
     DEEPER: tl.constexpr, HIGHER: tl.constexpr, WIDER: tl.constexpr,
     REPLICATE: tl.constexpr, CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One tile of one frame. Positions count the pixels of the result before each is repeated WIDER times."""
+    """One tile of one frame. Positions count the pixels of the result before each is repeated HIGHER x WIDER times."""
     program = tl.program_id(0).to(INDEX)
     pixel_tiles, channel_tiles = tl.cdiv(area, BP), tl.cdiv(channels, BC)
     p = (program % pixel_tiles).to(tl.int32) * BP + tl.arange(0, BP)[None, :]
@@ -69,17 +69,21 @@ def _resample(
         tl.store(out + ((n * channels + c) * out_depth + frame) * area + p, copied, in_frame)
     else:
         row = _divide(p, multiplier, shift)
-        h, in_height = _source(row // HIGHER, top, height)
+        h, in_height = _source(row, top, height)
         w, in_width = _source(p - row * row_length, left, width)
         inside = (p < area) & (c < channels)
         source = x + n * x_batch + d * x_depth + c * x_channel + (h.to(INDEX) * x_height + w.to(INDEX) * x_width)
         values = _filled(tl.load(source, inside), in_depth & in_height & in_width, fill, REPLICATE)
         repeat = tl.arange(0, WIDER)[None, None, :]
-        if CHANNELS_LAST:
-            at = (((n * out_depth + frame) * area + p)[:, :, None] * WIDER + repeat) * channels + c[:, :, None]
-        else:
-            at = (((n * channels + c) * out_depth + frame) * area + p)[:, :, None] * WIDER + repeat
-        tl.store(out + at, values[:, :, None], inside[:, :, None])
+        for line in tl.static_range(HIGHER):
+            pixel = p + (row * (HIGHER - 1) + line) * row_length
+            if CHANNELS_LAST:
+                run = (n * out_depth + frame) * area * HIGHER + pixel
+                at = (run[:, :, None] * WIDER + repeat) * channels + c[:, :, None]
+            else:
+                run = ((n * channels + c) * out_depth + frame) * area * HIGHER + pixel
+                at = run[:, :, None] * WIDER + repeat
+            tl.store(out + at, values[:, :, None], inside[:, :, None])
 
 
 def schedules(chip: Chip) -> list[Schedule]:
@@ -101,9 +105,9 @@ class Resample:
         last = channels > 1 and result.strides[1] == 1
         out = channels_last(result) if last else TensorSpec.contiguous(result.shape, result.dtype)
         size, out_size = as_3d(x.shape[2:], 1), as_3d(out.shape[2:], 1)
-        wider, (elements,) = as_3d(factors, 1)[2], schedule.tile
+        (_, higher, wider), (elements,) = as_3d(factors, 1), schedule.tile
         row_length = out_size[2] // wider
-        area, strides = out_size[1] * row_length, image_strides(x)
+        area, strides = out_size[1] // higher * row_length, image_strides(x)
         keeps_frames = size[1:] == out_size[1:] and (strides["x_height"], strides["x_width"]) == (size[2], 1)
         tile_channels = _PLANES_PER_TILE
         if last or (channels > 1 and x.strides[1] == 1):

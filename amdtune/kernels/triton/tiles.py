@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from amdtune.kernels.chip import Chip, Family, cdiv
+from amdtune.kernels.chip import Chip, Multiplier, cdiv
 from amdtune.kernels.triton.launch import Schedule, fitting, most_promising
 
 # Tiles are M x N x K for 16-bit operands, largest first.
-_SPACES: dict[Family, list[Schedule]] = {
+_SPACES: dict[Multiplier, list[Schedule]] = {
     "cdna": [
         Schedule((256, 256, 64), 8, 2, mfma=16),
         Schedule((256, 128, 64), 8, 2, mfma=16),
@@ -26,6 +26,7 @@ _SPACES: dict[Family, list[Schedule]] = {
         Schedule((64, 64, 32), 4, 2, waves_per_eu=2),
         Schedule((32, 32, 64), 4, 2),
     ],
+    "vector": [Schedule((64, 64, 16), 4), Schedule((64, 32, 16), 4), Schedule((32, 32, 32), 4)],
     "nvidia": [
         Schedule((128, 256, 64), 8, 3),
         Schedule((256, 128, 64), 8, 4),
@@ -35,7 +36,7 @@ _SPACES: dict[Family, list[Schedule]] = {
         Schedule((32, 32, 128), 4, 3),
     ],
 }
-_FP32_TILE_LIMIT: dict[Family, int] = {"cdna": 128 * 128, "rdna": 64 * 64, "nvidia": 128 * 128}
+_FP32_TILE_LIMIT = {"cdna": 128 * 128, "rdna": 64 * 64, "vector": 64 * 64, "nvidia": 128 * 128}
 _MOST_TRIED = 4
 _LOAD_COST = 64  # multiply-adds that take as long as loading one element
 _CLOSE = 1.2  # times the least rough time: up to here, the estimate cannot tell which tile is the fastest
@@ -61,9 +62,9 @@ def matrix_space(chip: Chip, sizes: Sequence[int], itemsize: int) -> list[Schedu
     """The tiles, cut down to the problem, that fit in shared memory."""
     m, n, k = sizes
     space = [
-        each._replace(tile=(*each.tile[:2], _depth(each.tile[2] * 2 // itemsize, k, itemsize)))
-        for each in _SPACES[chip.family]
-        if itemsize < 4 or each.tile[0] * each.tile[1] <= _FP32_TILE_LIMIT[chip.family]
+        each._replace(tile=(*each.tile[:2], _depth(max(16, each.tile[2] * 2 // itemsize), k, itemsize)))
+        for each in _SPACES[chip.multiplier]
+        if itemsize < 4 or each.tile[0] * each.tile[1] <= _FP32_TILE_LIMIT[chip.multiplier]
     ]
     return [
         each._replace(

@@ -15,7 +15,7 @@ import torch
 from amdtune.backends import hip
 from amdtune.kernels.chip import amd_chip
 from amdtune.kernels.hip import plans, runtime
-from amdtune.ops.cases import cases
+from amdtune.ops.cases import cases, spec
 from tests.contract import sample_of, verify
 
 CPU = torch.device("cpu")
@@ -61,6 +61,14 @@ def test_logic_on_cpu_threads(monkeypatch, arch, case):
     if reason := candidate.refusal(sample.args):
         pytest.skip(reason)
     assert verify(candidate, case.op, sample).checks
+
+
+def test_group_norm_has_one_module_for_all_image_sizes(monkeypatch):
+    modules = set()
+    monkeypatch.setattr(runtime, "Launch", lambda chip, name, defines, *_: modules.add(tuple(defines.items())))
+    for size in [(64, 64), (125, 93), (26, 38), (25, 26)]:
+        plans.GroupNorm(amd_chip(CPU, "gfx1100", 48), 128, spec("float16", 1, 320, *size), 32, None, None, 1e-5)
+    assert [dict(defines)["VECTOR"] for defines in modules] == [8]
 
 
 @pytest.fixture(scope="module")

@@ -96,6 +96,14 @@ def test_kernels_use_matrix_units_fit_in_lds_and_do_not_spill(chip, compiled, ca
     assert [fault for name, binary in compiled(case) for fault in faults(chip, name, binary, True)] == []
 
 
+@pytest.mark.parametrize("chip", ["gfx1010", "gfx1030"], indirect=True)
+@pytest.mark.parametrize(
+    "case", [c for c in model_calls("float16") if c.name in ("square", "skinny", "head64", "head512")], ids=str
+)
+def test_chips_without_matrix_units_get_tiles_that_do_not_spill(chip, compiled, case):
+    assert [fault for name, binary in compiled(case) for fault in faults(chip, name, binary, False)] == []
+
+
 def test_fp32_stays_fp32(chip, compiled):
     rows = spec("float32", 1024, 1024)
     for name, binary in compiled(Case("linear", "", (rows, rows, None))):
