@@ -1,5 +1,6 @@
 """Compiling and launching kernels."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -13,7 +14,7 @@ from torch import Tensor
 
 _C: Any = torch._C
 _LAUNCHER_WORDS = 32
-_building_launcher = threading.Lock()
+_building_launcher, _hashing = threading.Lock(), threading.Lock()
 
 
 def stream_getter(device: torch.device) -> Callable[[], int]:
@@ -44,7 +45,25 @@ class TritonPointer:
         return 0 if self.within_2_gib else 2**31
 
 
+def start_triton() -> None:
+    """Raises if Triton cannot build the C half of its driver. Its digest of itself is worked out meanwhile."""
+    import triton
+
+    threading.Thread(target=_hash_triton, name="amdtune-hash", daemon=True).start()
+    triton.runtime.driver.active.get_current_target()
+
+
+def _hash_triton() -> None:
+    """Triton reads all of itself for its first key. Threads that compile side by side would each do so."""
+    from triton.compiler import compiler
+    from triton.runtime import cache
+
+    with _hashing, contextlib.suppress(AttributeError, OSError):  # compiling will say what is wrong
+        (cache if hasattr(cache, "triton_key") else compiler).triton_key()  # it moved in 3.5
+
+
 def compile_triton(kernel: Any, args: Sequence[Any], options: dict[str, int]) -> Any:
+    _hash_triton()
     return kernel.warmup(*args, grid=(1,), **options)
 
 

@@ -15,8 +15,8 @@ from amdtune.ops.spec import describe_arg
 LEAST_ELEMENTS = 2**14
 LEAST_MULTIPLY_ADDS = 2**18
 _MATRIX_OPS = ("linear", "matmul", "scaled_mm", "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
-# An edit that changes no kernel keeps the version of the source before it, and so the trials that users have stored.
-_SAME_KERNELS = {"866b2543": "ef951f36"}
+# Where an edit keeps the results and the speed of the schedules, its digest stands for the released one.
+_SAME_KERNELS = {"9a2beee1": "07259d28", "b6e87b48": "ef951f36"}
 
 
 def specs_of(args: Args) -> Args:

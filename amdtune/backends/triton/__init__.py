@@ -2,15 +2,19 @@
 
 import importlib.util
 import os
+import sys
 from collections.abc import Iterable
 
 import torch
 
-from amdtune.backends.candidate import Candidate
+from amdtune import _private
+from amdtune.backends.candidate import Candidate, explain
 from amdtune.kernels.chip import Chip, amd_chip, chip_of
 from amdtune.ops import Args
 
 _OLDEST = (3, 4)
+_OLDEST_FOR_GFX906 = (3, 8)
+_FOR_TORCH = {"2.8": "3.4", "2.9": "3.5", "2.10": "3.6", "2.11": "3.6"}
 
 
 def _interpreting() -> bool:
@@ -21,11 +25,43 @@ def why_unusable(device: torch.device) -> str | None:
     if device.type != ("cpu" if _interpreting() else "cuda"):
         return "it needs a GPU, or a CPU and TRITON_INTERPRET=1"
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed. ROCm's torch brings its own build: do not take PyPI's"
+        return f"Triton is not installed. {_how_to_install()}"
     import triton
 
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST:
+    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    if version < _OLDEST:
         return f"Triton {triton.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}"
+    if _interpreting():
+        return None
+    return (_why_no_target(chip_of(device), version) if torch.version.hip else None) or _why_not_started()
+
+
+def _how_to_install() -> str:
+    if sys.platform != "win32":
+        return "ROCm's torch brings its own build: do not take PyPI's"
+    if version := _FOR_TORCH.get(".".join(torch.__version__.split(".")[:2])):
+        return f'On Windows, run: python -m pip install "triton-windows=={version}.*"'
+    return (
+        f"On Windows, install PyPI's triton-windows, in the version that its page pairs with torch {torch.__version__}"
+    )
+
+
+def _why_no_target(chip: Chip, version: tuple[int, ...]) -> str | None:
+    """Each compile would print a dump, and fail."""
+    if chip.arch == "gfx906":
+        return "Triton compiles for gfx906 only from version 3.8" if version < _OLDEST_FOR_GFX906 else None
+    is_older = chip.arch.startswith("gfx8") or (chip.family, chip.multiplier) == ("cdna", "vector")
+    return f"Triton does not compile for {chip.arch}" if is_older else None
+
+
+def _why_not_started() -> str | None:
+    try:
+        _private.start_triton()
+    except Exception as error:
+        needs = "a C compiler, on the PATH or named in CC, and Python's headers, as from the package python3-dev"
+        if sys.platform == "win32":  # triton-windows brings a compiler
+            needs = "Python's `include` and `libs` folders, which an embedded Python lacks"
+        return f"Triton could not start its driver ({explain(error)}). To build it, it needs {needs}"
     return None
 
 

@@ -1,0 +1,91 @@
+"""When the Triton backend is unusable, and which stored trials it still answers for."""
+
+import importlib.util
+import sys
+import types
+
+import pytest
+import torch
+
+from amdtune.backends import triton as backend
+from amdtune.backends.own_kernels import source_version
+from amdtune.kernels.chip import amd_chip
+
+triton = pytest.importorskip("triton")
+GPU = torch.device("cuda:0")
+
+
+@pytest.fixture
+def on_amd(monkeypatch):
+    """Triton's driver starts as AMD's does: it builds a C module, with Triton's own code."""
+
+    class Config:
+        @property
+        def active(self):
+            source = '#include <Python.h>\n#error "a driver that builds is not needed here"'
+            return triton.runtime.build.compile_module_from_src(source, "hip_utils")
+
+    def pretend(arch, starts=True):
+        monkeypatch.setattr(torch.version, "hip", "7.1")
+        monkeypatch.setattr(backend, "chip_of", lambda device: amd_chip(device, arch, 40))
+        started = types.SimpleNamespace(active=types.SimpleNamespace(get_current_target=lambda: arch))
+        monkeypatch.setattr(triton.runtime, "driver", started if starts else Config())
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return pretend
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="triton-windows brings a compiler")
+def test_with_no_c_compiler_it_is_unusable_and_says_what_to_install(on_amd, monkeypatch, tmp_path):
+    on_amd("gfx1100", starts=False)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    reason = backend.why_unusable(GPU)
+    assert "Failed to find C compiler" in reason
+    assert "python3-dev" in reason
+
+
+@pytest.mark.parametrize(
+    ("arch", "version", "usable"),
+    [
+        ("gfx906", "3.7.0", False),
+        ("gfx906", "3.8.0", True),
+        ("gfx900", "3.8.0", False),
+        ("gfx90c", "3.8.0", False),
+        ("gfx803", "3.8.0", False),
+        ("gfx908", "3.6.0", True),
+        ("gfx90a", "3.6.0", True),
+        ("gfx1010", "3.6.0", True),
+    ],
+)
+def test_it_is_unusable_on_a_chip_that_triton_rejects(on_amd, monkeypatch, arch, version, usable):
+    on_amd(arch)
+    monkeypatch.setattr(triton, "__version__", version)
+    reason = backend.why_unusable(GPU)
+    assert reason is None if usable else arch in reason
+
+
+@pytest.mark.parametrize(
+    ("platform", "version", "advice"),
+    [
+        ("win32", "2.9.1+rocm7.2", '"triton-windows==3.5.*"'),
+        ("win32", "2.10.0a0+rocm7.11", '"triton-windows==3.6.*"'),
+        ("win32", "2.99.0", "triton-windows, in the version that its page pairs with torch 2.99.0"),
+        ("linux", "2.10.0+rocm7.1", "do not take PyPI's"),
+    ],
+)
+def test_the_advice_to_install_fits_the_platform(monkeypatch, platform, version, advice):
+    with monkeypatch.context() as patch:
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        patch.setattr(importlib.util, "find_spec", lambda _: None)
+        patch.setattr(sys, "platform", platform)
+        patch.setattr(torch, "__version__", version)
+        reason = backend.why_unusable(GPU)
+    assert advice in reason
+
+
+@pytest.mark.parametrize(("folder", "released"), [("triton", "07259d28"), ("hip", "ef951f36")])
+def test_the_trials_that_users_have_stored_still_serve(folder, released):
+    """An edit in amdtune/kernels fails this. If each schedule keeps its results and its speed, put the new digest in
+    `_SAME_KERNELS`. If not, the stored trials must go: put it here."""
+    assert source_version(folder) == released
