@@ -1,5 +1,7 @@
 """torch.compile's checks in C++, several times cheaper than reading attributes from Python."""
 
+import gc
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +31,19 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def global_state_guard() -> Callable[[], bool]:
     """A test that grad mode, deterministic mode and the reduced-precision GEMM flags are as they are now."""
     return _C._dynamo.guards.GlobalStateGuard().check  # type: ignore[no-any-return]
+
+
+dict_version: Callable[[Any], int] = _C._dynamo.guards.dict_version  # no two dicts, nor two states of one, share it
+
+
+def may_fill_unseen(holder: dict[Any, Any]) -> bool:
+    """From Python 3.12, an `update` that copies a whole dict into an empty one leaves the version as it is."""
+    return sys.version_info >= (3, 12) and not dict.__len__(holder)
+
+
+def class_dict(kind: type) -> dict[str, Any]:
+    """The dict behind the read-only view of a class's members. Only a dict has a version."""
+    return gc.get_referents(vars(kind))[0]  # type: ignore[no-any-return]
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

@@ -46,7 +46,9 @@ class Arguments:
             elif depth < _DEEPEST and (isinstance(item, tuple) or kind in _private.tree_nodes):
                 named = isinstance(item, dict)
                 inner = item.values() if named else item if kind is list or isinstance(item, tuple) else None
-                inner = _private.tree_nodes[kind].flatten_fn(item)[0] if inner is None else inner
+                if inner is None:  # beside its children, it may have plain fields
+                    children, context = _private.tree_nodes[kind].flatten_fn(item)
+                    inner = [*children, context]
                 structure.append((kind, *item) if named else (kind, len(inner)))
                 self._add(inner, depth + 1)
             else:

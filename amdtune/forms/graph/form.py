@@ -1,9 +1,9 @@
 """The call is replayed as a graph: when to run eagerly, when to capture, and when to replay."""
 
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,184 +12,268 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.forms.arguments import Arguments
 from amdtune.forms.form import Form, Function, Invocation, Outcome, channels_last_may_flow
-from amdtune.forms.graph.capture import Capture, Ruined
-from amdtune.forms.graph.hazards import storage_of
+from amdtune.forms.graph.capture import Capture
+from amdtune.forms.graph.crosscheck import Crosscheck
+from amdtune.forms.graph.footprint import Footprint
+from amdtune.forms.graph.gpu import Gpu, Ruined, capturing, destroy_dropped_graphs, gpu_of
+from amdtune.forms.graph.hazards import TOO_LARGE
+from amdtune.forms.graph.inputs import Inputs, can_copy, shares_memory
+from amdtune.forms.graph.outputs import Outputs
 from amdtune.forms.graph.rehearse import rehearse
-from amdtune.forms.graph.replay import Inputs, Outputs, Replay, can_copy, devices, shares_memory
+from amdtune.forms.graph.replay import Replay, roots_of, switches_guard
 from amdtune.forms.graph.state import State
+from amdtune.forms.graph.tensors import is_plain, layout_of, storage_of
+from amdtune.forms.graph.trace import can_trace
 from amdtune.intercept import switch
 from amdtune.intercept.enter import enclosing, staying
 from amdtune.intercept.modes import DispatchMode, FunctionMode
 from amdtune.intercept.resolve import MET_IN_CAPTURE
 from amdtune.intercept.stay import Owner, Stay
 from amdtune.ops import Call
+from amdtune.tuning import timing
 
 MAX_GRAPHS = 64  # in the process
 MAX_MEMORY_SHARE = 0.25  # of a device's memory, for all graphs together
+_MOST_OF_FREE_MEMORY = 0.5  # for one graph, so that the call could still run beside it
 _MOST_SIGNATURES = 64
-_MOST_WASTED_CAPTURES = 6  # of one signature, in a row
+_MOST_WASTED_CAPTURES = 6  # in a row
 _REPLAYS_THAT_REPAY = 8
 
-_capturing = threading.Lock()
 _memory: weakref.WeakKeyDictionary[Replay, int] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _History:
+    """Of the calls that differ only in the objects that they are given, such as a cache for each request."""
+
+    wasted: int = 0
+    rehearsed: set[Call] = field(default_factory=set)
 
 
 @dataclass
 class _Slot:
     """One exact signature."""
 
+    gpu: Gpu
+    history: _History
     addresses: list[int | None]  # of the arguments; None once one has moved
     replay: Replay | None = None
+    crosscheck: Crosscheck | None = None
+    changed_state: bool = False  # in the last capture. Once may be a cache that was filled
+    # What the last eager call showed.
     warm: bool = False
-    wasted: int = 0
-    rehearsed: set[Call] = field(default_factory=set)
+    draws: bool = False
+    footprint: Footprint = field(default_factory=Footprint)
 
     def drop_graph(self) -> None:
-        if self.replay:
-            self.wasted = self.wasted + 1 if self.replay.replays < _REPLAYS_THAT_REPAY else 0
-        self.replay = None
+        replay, self.replay, self.crosscheck = self.replay, None, None
+        if replay:
+            self.history.wasted = self.history.wasted + 1 if replay.replays < _REPLAYS_THAT_REPAY else 0
+
+
+def _expire(reference: Callable[[], _Slot | None], *_: object) -> None:
+    if slot := reference():
+        slot.drop_graph()
+        slot.warm = False
 
 
 class Graph(Form):
     rank = 2
 
-    def __init__(self, channels_last: bool = False) -> None:
+    def __init__(self, device: torch.device, channels_last: bool = False) -> None:
         self.channels_last, self.name = channels_last, "graph" + "+channels_last" * channels_last
-        self._slots: dict[tuple[Hashable, ...], _Slot] = {}
+        self._device = device  # for a call that has no tensor among its arguments
+        self._slots: dict[tuple[Hashable, Hashable], _Slot] = {}
         self._last_replayed: Callable[[], Replay | None] = lambda: None
 
     @classmethod
     def entrants(cls, scope: Owner, first: Stay, device: torch.device) -> Iterator[Form | str]:
-        if scope.policy.graph and device.type != "cuda":
+        if scope.policy.graph and not gpu_of(device):
             yield "no graph: the call runs on the CPU"
         elif scope.policy.graph:
-            yield cls()
+            yield cls(device)
             if channels_last_may_flow(first):
-                yield cls(channels_last=True)
+                yield cls(device, channels_last=True)
 
     def shortcut(self, arguments: Arguments) -> Callable[[Function, Arguments], Any] | None:
         replay = self._last_replayed()
         if replay and replay.repeats(arguments) and not switch.is_off():
-            return lambda _, arguments: replay(arguments.tensors)
+            return lambda _, arguments: replay(arguments)
         return None
 
     def release(self) -> None:
         self._slots = {}
 
     def run(self, call: Invocation) -> Outcome:
-        tensors = call.arguments.tensors
-        if _is_observed() or torch.cuda.is_current_stream_capturing():
+        arguments, tensors = call.arguments, call.arguments.tensors
+        if _is_observed() or timing.is_capturing():
             return self._eager(call)
         with _private.without_function_modes():
-            if not all(
-                type(t) in (Tensor, torch.nn.Parameter) and t.is_cuda and t.layout is torch.strided for t in tensors
-            ):
-                slot = None
-            else:
-                slot = self._slot(call.arguments)
-                replay = slot.replay
-                if replay and not replay.is_current():
-                    slot.drop_graph()
-                    slot.warm = False
-                elif replay and not replay.finds_in_place(tensors):
-                    slot.drop_graph()
-                elif replay and not replay.would_miss_a_write(tensors):
-                    self._last_replayed = weakref.ref(replay)
-                    return Outcome(replay(tensors))
+            slot = self._slot(arguments)
+            replay = slot and _usable_replay(slot, arguments)
+            if slot and replay and not slot.crosscheck:
+                self._last_replayed = weakref.ref(replay)
+            if slot and replay and not (slot.crosscheck and replay.replays >= slot.crosscheck.due):
+                return Outcome(replay(arguments))
+            if slot:
                 slot.addresses = [
                     at if at == t.data_ptr() else None for at, t in zip(slot.addresses, tensors, strict=True)
                 ]
         if slot is None:
-            return self._eager(call, "an argument is a tensor on the CPU, or not a plain one")
-        if slot.wasted >= _MOST_WASTED_CAPTURES:
+            return self._eager(call, "an argument is a tensor on the CPU or on another device, or not a plain one")
+        if replay and slot.crosscheck:
+            return self._crosscheck(call, slot, replay, slot.crosscheck)
+        if slot.history.wasted >= _MOST_WASTED_CAPTURES:
             return self._eager(call, "its weights, or the Python state that it reads, keep changing")
         if not slot.warm:
             return self._warm_up(call, slot)
-        if slot.replay or not _capturing.acquire(blocking=False):
+        if slot.replay or not can_trace() or not capturing.acquire(blocking=False):
             return self._eager(call)
         try:
-            return self._capture(call, slot)
+            outcome = self._capture(call, slot)
         finally:
-            _capturing.release()
+            capturing.release()
+            destroy_dropped_graphs()
+        return self._eager(call, outcome) if isinstance(outcome, str) else outcome
 
-    def _slot(self, arguments: Arguments) -> _Slot:
+    def _slot(self, arguments: Arguments) -> _Slot | None:
         """All that a graph has built in: sizes, strides, values and objects."""
         tensors = arguments.tensors
+        device = tensors[0].device if tensors else self._device
+        if not (gpu := gpu_of(device)) or not all(t.device == device and is_plain(t) for t in tensors):
+            return None
         names = list(map(id, tensors))
-        key = (
+        kind = (
             *arguments.structure,
             *arguments.values,
-            *map(id, arguments.objects),
-            *[(t.shape, t.stride(), t.get_device(), t.requires_grad) for t in tensors],
+            *[(t.shape, t.stride(), t.requires_grad, t.is_conj()) for t in tensors],
             len(set(names)) == len(names) or tuple(map(names.index, names)),
+            device,
             torch.is_inference_mode_enabled(),
-            _private.any_autocast_enabled() and torch.get_autocast_dtype("cuda"),
+            torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         )
-        slot = self._slots.get(key)
+        slot = self._slots.get(key := (kind, tuple(map(id, arguments.objects))))
         if slot is None:
-            if len(self._slots) >= _MOST_SIGNATURES:
-                waiting = [other for other, each in list(self._slots.items()) if not each.replay]
-                self._slots.pop((waiting or list(self._slots))[0], None)
-            slot = self._slots[key] = _Slot([tensor.data_ptr() for tensor in tensors])
+            slots = list(self._slots.items())
+            if len(slots) >= _MOST_SIGNATURES:
+                self._slots.pop(next((other for other, each in slots if not each.replay), slots[0][0]), None)
+            history = next((each.history for other, each in slots if other[0] == kind), None) or _History()
+            slot = self._slots[key] = _Slot(gpu, history, [tensor.data_ptr() for tensor in tensors])
         return slot
 
     def _eager(self, call: Invocation, reason: str | None = None) -> Outcome:
         return _no_replay(call.run(channels_last=self.channels_last).result, reason)
 
+    def _with_the_graphs_winners(self, call: Invocation) -> Any:
+        return call.run(channels_last=self.channels_last, graph=True).result
+
     def _warm_up(self, call: Invocation, slot: _Slot) -> Outcome:
-        """An eager call with the winners that the graph will hold. It compiles them, and libraries set up."""
-        arguments, result = call.arguments, call.run(channels_last=self.channels_last, graph=True).result
+        """An eager call that compiles the winners, and in which libraries set up."""
+        arguments, position = call.arguments, slot.gpu.random_position()
         with _private.without_function_modes():
-            after = Arguments(arguments.args, arguments.kwargs)
-        same = after.structure == arguments.structure and after.values == arguments.values
-        if not (same and list(map(id, after.tensors)) == list(map(id, arguments.tensors))):
-            return _no_replay(result, "it changes a list or dict that it is given")
-        slot.warm = True
+            before, same_switches = _describe(arguments), switches_guard()
+        with Footprint(arguments.tensors) as footprint:
+            result = self._with_the_graphs_winners(call)
+        with _private.without_function_modes():
+            if _describe(Arguments(arguments.args, arguments.kwargs)) != before:
+                return _no_replay(result, "it changes a list, a dict or the shape of a tensor that it is given")
+            slot.warm = same_switches()
+        slot.draws, slot.footprint = slot.gpu.random_position() != position, footprint
         return _no_replay(result)
 
-    def _capture(self, call: Invocation, slot: _Slot) -> Outcome:
-        function, arguments, tensors = call.function, call.arguments, call.arguments.tensors
-        device = tensors[0].device if tensors else torch.device("cuda", torch.cuda.current_device())
-        allowance = MAX_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory - sum(_memory.values())
-        if len(_memory) >= MAX_GRAPHS or allowance <= 0:
-            return self._eager(call, "the process holds as many graphs as it may")
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return self._eager(call, "it needs gradients")
+    def _crosscheck(self, call: Invocation, slot: _Slot, replay: Replay, crosscheck: Crosscheck) -> Outcome:
+        result, agrees = crosscheck.run(replay, call.arguments, partial(self._with_the_graphs_winners, call))
+        if not agrees:
+            slot.drop_graph()
+        elif crosscheck.is_done:
+            slot.crosscheck = None
+        return _no_replay(result, None if agrees else "a replay did not give the eager call's result")
+
+    def _capture(self, call: Invocation, slot: _Slot) -> Outcome | str:
+        """Text says why the call must still be run."""
+        gpu, arguments, tensors = slot.gpu, call.arguments, call.arguments.tensors
+        share = MAX_MEMORY_SHARE * gpu.total_memory() - sum(list(_memory.values()))
+        if len(_memory) >= MAX_GRAPHS or share <= 0:
+            return "the process holds as many graphs as it may"
+        allowance = min(share, _MOST_OF_FREE_MEMORY * gpu.make_room())
         with _private.without_function_modes():
-            before = State(function, arguments.objects)
-            held = {storage_of(t) for t in before.tensors.values() if _private.has_plain_memory(t)}
-            pinned = [
-                at is not None or not can_copy(tensor) or shares_memory(tensors, [place], held)
-                for place, (at, tensor) in enumerate(zip(slot.addresses, tensors, strict=True))
-            ]
-            inputs = Inputs(arguments, pinned)
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+                return "it needs gradients"
+            moved = (place for place, address in enumerate(slot.addresses) if address is None)
+            other_names = slot.footprint.other_names
+            copied = [i for i in moved if can_copy(tensors[i]) and not shares_memory(tensors, [i], other_names)]
+            if slot.footprint.peak + sum(tensors[place].nbytes for place in copied) > allowance:
+                return TOO_LARGE
+            try:
+                inputs = Inputs(tensors, copied)
+            except torch.OutOfMemoryError:
+                return TOO_LARGE
             args, kwargs = inputs.substituted((arguments.args, arguments.kwargs))
+            state = State(roots_of(call.function, arguments))
+            for tensor in filter(vars, tensors):  # it has attributes
+                state.add(tensor)
         stay = Stay(call.scope, enclosing(), channels_last=self.channels_last, graph=True)
-        capture, reserved = Capture(device), torch.cuda.memory_reserved(device)
+        capture = Capture(gpu, state, allowance, slot.draws)
         try:
-            with devices[device.index].lock, torch.cuda.device(device):
-                devices[device.index].follow_last_replay(device.index)
-                result = capture.run(lambda: staying(stay)(function)(*args, **kwargs))
-        except Ruined as failure:
-            reason = f"capture failed ({failure})"
-        except BaseException:
-            _write_back(inputs, tensors)
-            raise
-        else:
-            size = max(0, torch.cuda.memory_reserved(device) - reserved)
-            with _private.without_function_modes():
+            try:
+                result = capture.run(staying(stay)(lambda: call.function(*args, **kwargs)))
+            except Ruined as failure:
+                return f"capture failed ({failure})"
+            except BaseException:
                 _write_back(inputs, tensors)
-                outputs = Outputs(result, arguments, inputs, before, list(capture.hazards.outside))
-                after = State(function, arguments.objects)
-                replay = Replay(capture, arguments, inputs, outputs, before, after)
-                result = outputs.make(tensors)
-            obstacle = capture.reason or before.change_that_replay_would_lose(after) or outputs.obstacle
-            if not obstacle and (size > allowance or replay.outlived_a_tensor):
-                obstacle = "it would hold too much memory" if size > allowance else "it frees a tensor that it reads"
-            if not obstacle and not _rehearse_new_calls(stay, device, slot):
-                slot.replay, _memory[replay] = replay, size
-            return _no_replay(result, obstacle)
-        return self._eager(call, reason)
+                raise
+            _write_back(inputs, tensors)
+            return _conclude(call, slot, capture, inputs, result, stay)
+        finally:
+            state.close()
+
+
+def _usable_replay(slot: _Slot, arguments: Arguments) -> Replay | None:
+    replay = slot.replay
+    if replay and not replay.is_current(arguments):
+        slot.drop_graph()
+        slot.warm = False
+    elif replay and not replay.inputs.are_in_place(arguments.tensors):
+        slot.drop_graph()
+    elif replay and not replay.would_miss_a_write(arguments.tensors):
+        return replay
+    return None
+
+
+def _conclude(call: Invocation, slot: _Slot, capture: Capture, inputs: Inputs, result: Any, stay: Stay) -> Outcome:
+    """Keep the graph, if it is good."""
+    arguments, size, device = call.arguments, capture.size, slot.gpu.device
+    with _private.without_function_modes():
+        seen = inputs.substituted(arguments.tensors)
+        passed = set(map(storage_of, seen))
+        read = {storage: reference() for storage, reference in capture.outside.items() if storage not in passed}
+        outside = {storage: t for storage, t in read.items() if t is not None and storage_of(t) == storage}
+        lost = None if len(outside) == len(read) else "it frees a tensor that it reads"
+        outside |= {storage_of(tensor): tensor for tensor in capture.state.tensors()}
+        outputs = Outputs(result, device, arguments, seen, capture.state, outside)
+    changed_again, slot.changed_state = slot.changed_state and capture.change, bool(capture.change)
+    obstacle = capture.reason or changed_again or None
+    if not (obstacle or capture.change):
+        obstacle = outputs.obstacle or lost or (TOO_LARGE if size > capture.allowance else None)
+    keep = not (obstacle or capture.change or _rehearse_new_calls(stay, device, slot.history))
+    with _private.without_function_modes():
+        if not keep:
+            return _no_replay(outputs.make(arguments, copy=False) if inputs.copied else result, obstacle)
+        replay = Replay(
+            capture, call.function, arguments, inputs, outputs, outside, partial(_expire, weakref.ref(slot))
+        )
+        if capture.state.first_change():  # by another thread, since the call ended
+            return _no_replay(outputs.make(arguments, copy=False))
+        with slot.gpu.lock:  # no other thread may replay before the result is copied
+            slot.gpu.follow_last_replay()
+            slot.crosscheck = Crosscheck(arguments.tensors) if slot.gpu.may_omit_work else None
+            slot.replay, _memory[replay] = replay, size
+            return _no_replay(replay.result(arguments))
+
+
+def _describe(arguments: Arguments) -> tuple[Any, ...]:
+    identities = list(map(id, (*arguments.tensors, *arguments.objects)))
+    return arguments.structure, list(map(repr, arguments.values)), identities, list(map(layout_of, arguments.tensors))
 
 
 def _no_replay(result: Any, obstacle: str | None = None) -> Outcome:
@@ -210,7 +294,7 @@ def _is_observed() -> bool:
     return not all(type(mode) in (FunctionMode, DispatchMode) or _private.only_sets_device(mode) for mode in modes)
 
 
-def _rehearse_new_calls(stay: Stay, device: torch.device, slot: _Slot) -> bool:
-    calls = {choice.call for choice, _ in stay.served() if choice.reason == MET_IN_CAPTURE} - slot.rehearsed
-    slot.rehearsed |= calls
+def _rehearse_new_calls(stay: Stay, device: torch.device, history: _History) -> bool:
+    calls = {choice.call for choice, _ in stay.served() if choice.reason == MET_IN_CAPTURE} - history.rehearsed
+    history.rehearsed |= calls
     return rehearse(calls, device, stay)
