@@ -1,6 +1,7 @@
 """What the backends of AMD's libraries share."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NoReturn, Protocol
 
 import torch
@@ -16,7 +17,7 @@ class NativeBackend(Protocol):
     """A backend whose library can end the process. It races only after a self-test in a child process.
 
     `why_unusable` and `version` run before that test, so they call nothing in the library. A candidate's name up to
-    a colon is its family, which passes or fails as one.
+    a colon is its family, which passes or fails as one. A list `CASES`, if it has one, adds to the ops' own cases.
     """
 
     SERVES: tuple[str, ...]  # the ops
@@ -28,6 +29,9 @@ class NativeBackend(Protocol):
 
     def load(self, device: torch.device) -> object:
         """Import, build or start the library. The self-test does this first, and an exception fails it."""
+
+    def built_files(self) -> Iterable[Path]:
+        """Only if it `BUILDS`: what it has built so far. A self-test holds only while those files are there."""
 
     def candidates(self, op: str, args: Args) -> Iterable[Candidate]: ...
 

@@ -27,7 +27,16 @@ def version():
     return "1"
 
 
+def built_files():
+    return list(Path(os.environ["BRITTLE_STARTS"]).parent.glob("*.so"))
+
+
 def load(device):
+    if "builds" in os.environ["BRITTLE"]:
+        Path(os.environ["BRITTLE_STARTS"]).with_name("kernels.so").touch()
+    if "starves" in os.environ["BRITTLE"]:  # as hipblasLtCreate does
+        print("Hip error: 'out of memory'(2) at hipblaslt.cpp:162", file=sys.stderr, flush=True)
+        os._exit(1)
     if "unloadable" in os.environ["BRITTLE"]:
         raise SystemExit("its build failed")
     if "full" in os.environ["BRITTLE"]:
@@ -36,6 +45,8 @@ def load(device):
 
 def sound(x, approximate):
     calls.append("sound")
+    if "searches" in os.environ["BRITTLE"]:
+        assert (os.getenv("MIOPEN_FIND_MODE"), os.getenv("MIOPEN_FIND_ENFORCE")) == ("FAST", None)
     return F.gelu(x, approximate=approximate)
 
 
@@ -59,6 +70,8 @@ def candidates(op, args):
 
 
 def plug_into_worker():
+    global BUILDS
+    BUILDS = "builds" in os.environ["BRITTLE"]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with Path(os.environ["BRITTLE_STARTS"]).open("a") as starts:
         print("started", file=starts)

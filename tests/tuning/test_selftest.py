@@ -106,8 +106,28 @@ def test_a_broken_package_is_a_reason_until_the_command_tests_it_anew(misbehave,
     assert tuned_gelu(16).backend == "rocblas"
 
 
-def test_a_lack_of_memory_is_not_remembered(misbehave):
-    misbehave("full")
+def test_a_test_holds_only_while_its_builds_are_there(misbehave, monkeypatch, tmp_path):
+    children = misbehave("builds")
+    monkeypatch.setattr(brittle, "BUILDS", True)
+    for tests in (1, 2):
+        (test := gate.untested("rocblas", CPU)).start()
+        assert test._done.wait(120)
+        forget_backends()
+        assert (gate.untested("rocblas", CPU), children()) == (None, tests)
+        (tmp_path / "kernels.so").unlink()
+        forget_backends()
+
+
+def test_the_child_tells_miopen_not_to_search(misbehave, monkeypatch):
+    """It runs stock on many small convolutions, which are no part of the user's program."""
+    misbehave("searches")
+    monkeypatch.setenv("MIOPEN_FIND_ENFORCE", "3")
+    assert main(["selftest", "--device=cpu", "--backend=rocblas", "--dtype=float32"]) == 0
+
+
+@pytest.mark.parametrize("fault", ["full", "starves"], ids=["raises", "exits"])
+def test_a_lack_of_memory_is_not_remembered(misbehave, fault):
+    misbehave(fault)
     with pytest.warns(UserWarning, match="out of memory"):
         assert tuned_gelu().backend == "stock"
     forget_backends()

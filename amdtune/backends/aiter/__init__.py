@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -17,6 +18,7 @@ from amdtune.ops import Args
 _ADAPTERS = {op: family.adapters for family in (gemm, attention, norm, activation) for op in family.SERVES}
 SERVES = tuple(_ADAPTERS)
 BUILDS = True
+CASES = gemm.CASES
 _CHIPS = ("gfx90a", "gfx942", "gfx950", "gfx11", "gfx12")
 
 
@@ -41,6 +43,10 @@ def version() -> str:
 
 def load(device: torch.device) -> None:
     importlib.import_module("aiter")
+
+
+def built_files() -> list[Path]:
+    return _installed().built_files()
 
 
 def candidates(op: str, args: Args) -> Iterator[Candidate]:

@@ -17,10 +17,12 @@ from amdtune.backends.candidate import Kernel
 from amdtune.kernels.chip import Chip, cdiv
 from amdtune.kernels.views import is_contiguous
 from amdtune.ops import Args, TensorSpec
+from amdtune.ops.cases import Case, spec
 
 SERVES = ("linear", "matmul", "scaled_mm")
 Config = dict[str, Any] | None
 _ROWS_PER_BLOCK = 4  # of LLMM1, which leaves any rows after the last whole block unwritten
+_WHOLE_WAVES = (512, 1024, 2048, 4096, 8192)  # LLMM1 has a wave for each 512 of K, and sums only a power of two of them
 
 
 def _is_vector(bias: TensorSpec | None, length: int) -> bool:
@@ -201,9 +203,9 @@ def _why_not_skinny16(chip: Chip, x: TensorSpec, weight: TensorSpec, _: TensorSp
 
 def _why_not_one_row(_: Chip, x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> str | None:
     outer, inner = weight.shape
-    if x.numel != inner or outer % _ROWS_PER_BLOCK or inner > 8192:
-        return f"it needs one row, N a multiple of {_ROWS_PER_BLOCK} and K up to 8192"
-    return _why_not_dense(x, weight) or operands.why_not_vectors(x, inner)
+    if x.numel != inner or outer % _ROWS_PER_BLOCK or inner not in _WHOLE_WAVES:
+        return f"it needs one row, N a multiple of {_ROWS_PER_BLOCK} and K a power of two from 512 to 8192"
+    return _why_not_dense(x, weight)
 
 
 def _skinny(function: Function, chip: Chip, result: TensorSpec, *_: Any) -> Kernel:
@@ -229,6 +231,14 @@ _SKINNY = [
     Adapter("linear", "skinny4", ["ops.custom:wvSpltK"], _why_not_skinny4, _skinny, INSTINCT),
     Adapter("linear", "skinny16", ["ops.custom:wv_splitk_small_fp16_bf16"], _why_not_skinny16, _skinny, INSTINCT),
     Adapter("linear", "one_row", ["ops.custom:LLMM1"], _why_not_one_row, _skinny, INSTINCT),
+]
+
+
+# A decoder's sizes: wider than the chip, and too long for the input to stay in LDS.
+CASES = [
+    Case("linear", name, (spec(dtype, rows, inner), spec(dtype, outer, inner), None))
+    for dtype in ("float16", "bfloat16")
+    for name, rows, outer, inner in [("wide_row", 1, 10244, 1024), ("long_rows", 4, 333, 11008)]
 ]
 
 

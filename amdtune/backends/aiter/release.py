@@ -49,6 +49,12 @@ class Release:
             return "on Windows aiter has only its Triton kernels"
         return "AITER_TRITON_ONLY is set" if self.triton_only else None
 
+    def built_files(self) -> list[Path]:
+        """In the folder that aiter would choose now."""
+        own = self.folder / "jit"
+        usual = own if os.access(own, os.W_OK) else os.path.expanduser("~/.aiter/jit")
+        return list(Path(os.environ.get("AITER_JIT_DIR", usual)).absolute().glob("*.so"))
+
     def function(self, *places: str) -> Function | None:
         """The first that this release defines. A place is "module:function", with the module below `aiter`."""
         for module, _, name in (place.partition(":") for place in places):

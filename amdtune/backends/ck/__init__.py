@@ -45,6 +45,11 @@ def load(device: torch.device) -> None:
             list(pool.map(partial(tools.build, arch=chip_of(device).arch), PARTS))
 
 
+def built_files() -> list[Path]:
+    aiter = release.find()
+    return [*toolchain.build_folder().glob("*.so"), *([] if isinstance(aiter, str) else aiter.built_files())]
+
+
 @functools.cache
 def _binding(path: Path, device: torch.device) -> Binding:
     return Binding(ctypes.CDLL(str(path)), device)

@@ -22,6 +22,10 @@ PARTS = ("conv", "norm")
 _INSTANCES = "libdevice_conv_operations"
 
 
+def build_folder() -> Path:
+    return cache_folder() / "ck"
+
+
 @dataclass(frozen=True)
 class Toolchain:
     hipcc: Path
@@ -50,7 +54,7 @@ class Toolchain:
 
     def path_of(self, part: str, arch: str) -> Path:
         name = f"{part}-{arch}-{self.version}-hip{torch.version.hip}.so"
-        return cache_folder() / "ck" / name
+        return build_folder() / name
 
     def why_unbuilt(self, part: str, arch: str) -> str:
         log = self.path_of(part, arch).with_suffix(".log")

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from amdtune.backends import Candidate, explain, own_kernels, registry
 from amdtune.backends.native import family_of
-from amdtune.cache import STOCK, Trial, line_at, machine_of
+from amdtune.cache import STOCK, Line, Trial, line_at, machine_of
 from amdtune.cache.attempts import Announce
 from amdtune.choice import judged
 from amdtune.kernels.chip import chip_of
@@ -45,7 +45,8 @@ def cases_for(
 ) -> list[Case]:
     found = cases(*FLOATS, *(chip_of(device).fp8_dtypes if device.type == "cuda" else ()), tidy=True)
     if backend in registry.NATIVE:
-        found = [case for case in found if case.op in registry.native(backend).SERVES]
+        module = registry.native(backend)
+        found = [case for case in found if case.op in module.SERVES] + getattr(module, "CASES", [])
     return [case for case in found if (not ops or case.op in ops) and (not dtypes or case.specs[0].dtype in dtypes)]
 
 
@@ -67,7 +68,14 @@ def examine(
         queue.add(call, device)
     everything = Batch([call for batch in queue.batches() for call in batch.calls], device)
     job = partial(_examine_case, path, backend, quick, names)
-    with contextlib.closing(Pool(job, partial(save, path), [device], timeout, modules=modules, quiet=True)) as pool:
+
+    def bury(epitaph: Line) -> None:
+        # hipBLASLt, for one, exits when it cannot allocate.
+        if is_out_of_memory(error := Interrupted(epitaph.trials[0].reason)):
+            raise error
+        save(path, epitaph)
+
+    with contextlib.closing(Pool(job, bury, [device], timeout, modules=modules, quiet=True)) as pool:
         # In one batch, so that the worker finishes if this process ends. A build of aiter's that is cut short leaves
         # a lock that hangs every later one.
         for _, state, message in pool.run([everything]):
@@ -99,7 +107,8 @@ def _examine_case(
             trials = _trials(backend, quick, crashed, call, device, lambda who: announce(line(who) if who else None))
         except MemoryError as error:
             return Progress(call, "skipped", str(error))
-        save(path, line(Trial(STOCK, STOCK), *trials))
+        built = registry.native(backend).built_files() if _builds(backend) else []
+        save(path, line(Trial(STOCK, STOCK), *trials, *earlier.new_builds(built)))
     return Progress(call, "tuned")
 
 
@@ -149,6 +158,10 @@ def _candidates(backend: str, op: str, args: Args, quick: bool, crashed: Collect
     return [each for kin in families.values() for each in kin[:: -(-len(kin) // _QUICK_MEMBERS) if quick else 1]]
 
 
+def _builds(backend: str) -> bool:
+    return backend in registry.NATIVE and registry.native(backend).BUILDS
+
+
 @functools.cache
 def _load(backend: str, device: torch.device) -> None:
     registry.native(backend).load(device)
@@ -160,7 +173,10 @@ def _prepare_process(backend: str, device: torch.device) -> None:
 
     # The cases are small, so that they are quick, and no candidate may decline them for that.
     own_kernels.LEAST_ELEMENTS = own_kernels.LEAST_MULTIPLY_ADDS = conv._MIN_WORK = gemm._MIN_WORK = 0
-    if backend in registry.NATIVE and registry.native(backend).BUILDS and sys.platform != "win32":
+    # Stock runs on every case, and MIOpen would search for each.
+    os.environ["MIOPEN_FIND_MODE"] = "FAST"
+    os.environ.pop("MIOPEN_FIND_ENFORCE", None)
+    if _builds(backend) and sys.platform != "win32":
         os.nice(10)  # its compilers take every core for minutes, beside the user's own work
     torch.ones(1, device=device)  # a device that is full or taken fails here, where no candidate is to blame
 

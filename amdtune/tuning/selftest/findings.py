@@ -12,6 +12,8 @@ from amdtune.cache.file import ResultsFile
 from amdtune.ops.cases import Case
 from amdtune.tuning.pool import ended_a_worker
 
+_BUILT = "built"  # in place of a backend, in a trial whose name is a file that the backend has built
+
 
 class Finding(NamedTuple):
     """One family on one case. With no family, it speaks of the whole backend."""
@@ -35,11 +37,14 @@ def save(path: Path, line: Line) -> None:
 class Findings:
     def __init__(self, lines: Iterable[Line]) -> None:
         self.done: set[str] = set()  # cases, as text
+        self.built: set[Path] = set()
         families: defaultdict[tuple[str, ...], list[Trial]] = defaultdict(list)
         for line in lines:
             for trial in line.trials:
                 if trial.backend == STOCK:
                     self.done.add(line.key)
+                elif trial.backend == _BUILT:
+                    self.built.add(Path(trial.name))
                 else:
                     op, case, dtype = line.key.split("-")
                     families[op, family_of(trial.name), case, dtype].append(trial)
@@ -52,6 +57,10 @@ class Findings:
         with contextlib.suppress(OSError, ValueError):
             return cls(line for line in ResultsFile(path).read() if isinstance(line, Line))
         return cls([])
+
+    def new_builds(self, files: Iterable[Path]) -> list[Trial]:
+        """What to save for those that are not on record yet."""
+        return [Trial(_BUILT, str(path)) for path in files if path not in self.built]
 
     def cover(self, cases: Iterable[Case]) -> bool:
         return bool(self.failure) or self.done.issuperset(map(str, cases))

@@ -53,8 +53,9 @@ class Gate:
 
     def findings(self) -> Findings | None:
         """None until a test has ended. The process that started it warns once of a crash."""
-        if self._findings is None and self._deadline is None and (so_far := Findings.read(self.path)).cover(self.cases):
-            self._findings = so_far
+        if self._findings is None and self._deadline is None:
+            so_far = Findings.read(self.path)
+            self._findings = so_far if so_far.cover(self.cases) and not self._has_lost_builds(so_far) else None
         if self._findings and self._owes_warning:
             self._owes_warning = False
             if what := self._findings.failure or self._findings.crashes:
@@ -82,10 +83,16 @@ class Gate:
                     line.update()
         return self._done.is_set()
 
+    def _has_lost_builds(self, findings: Findings) -> bool:
+        """As in a new container. Building them again must not fall to a user's call."""
+        return bool(findings.built and findings.built.difference(registry.native(self.backend).built_files()))
+
     def _run(self) -> None:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{self.path}.test.lock"):  # the ranks of a job share one test
+                if self._has_lost_builds(Findings.read(self.path)):
+                    self.path.unlink()
                 examine.examine(self.path, self.backend, self.device, self.cases, quick=True)
             findings = Findings.read(self.path)
         except (examine.Interrupted, OSError) as error:  # not on disk, so the next process tries again

@@ -61,7 +61,9 @@ def wv_splitk_small_fp16_bf16(in_a, in_b, out_c, N_in, CuCount):
 def LLMM1(in_a, in_b, out_c, rows_per_block):
     assert rows_per_block in (2, 4, 8, 16)
     assert len(in_a) % rows_per_block == 0
-    assert in_a.shape[1] <= 8192
+    waves, beyond_the_input = divmod(in_a.shape[1], 512)
+    assert not beyond_the_input
+    assert waves in (1, 2, 4, 8, 16), "its shuffles would not sum all waves"
     _skinny(in_a, in_b, out_c, 1)
 
 

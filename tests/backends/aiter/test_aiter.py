@@ -154,6 +154,7 @@ def heads(length, dtype="bfloat16", head=128):
         ("asm", "linear", (spec("float16", 64, 64), spec("float16", 64, 64), None), "only bfloat16"),
         ("asm", "linear", (spec("bfloat16", 1056, 64), spec("bfloat16", 2048, 64), None), "too many tiles"),
         ("one_row", "linear", (spec("float16", 1, 64), spec("float16", 66, 64), None), "multiple of 4"),
+        ("one_row", "linear", (spec("float16", 1, 1536), spec("float16", 64, 1536), None), "power of two"),
         ("skinny4", "linear", (spec("float16", 3, 64), spec("float16", 6, 64), None), "N above 8"),
         ("batched", "matmul", (spec("bfloat16", 2, 63, 512), spec("bfloat16", 2, 512, 64), None), "above 512"),
         ("hip", "gelu", (spec("float16", 8, 64), "none"), "tanh form"),
@@ -210,6 +211,22 @@ def test_the_assembly_gemm_stays_out_of_graphs_until_aiter_resets_its_counters(c
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     torch.testing.assert_close(kernel(*sample.args), eager)
     assert len(launches) == 1 + is_mended
+
+
+def test_its_builds_are_looked_for_where_aiter_would_put_them(tmp_path, monkeypatch):
+    own, home, chosen = (tmp_path / folder / "module.so" for folder in ("aiter/jit", ".aiter/jit", "chosen"))
+    for path in (own, home, chosen):
+        path.parent.mkdir(parents=True)
+        path.touch()
+    installed = Release(tmp_path / "aiter", "1")
+    monkeypatch.delenv("AITER_JIT_DIR", raising=False)
+    assert installed.built_files() == [own]
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    assert installed.built_files() == [home]
+    monkeypatch.setenv("AITER_JIT_DIR", str(chosen.parent))
+    assert installed.built_files() == [chosen]
 
 
 def test_on_windows_no_compiled_kernel_is_offered(compiled, monkeypatch):
