@@ -238,7 +238,7 @@ _SKINNY = [
 CASES = [
     Case("linear", name, (spec(dtype, rows, inner), spec(dtype, outer, inner), None))
     for dtype in ("float16", "bfloat16")
-    for name, rows, outer, inner in [("wide_row", 1, 10244, 1024), ("long_rows", 4, 333, 11008)]
+    for name, rows, outer, inner in [("long_result", 1, 10244, 1024), ("long_rows", 4, 333, 11008)]
 ]
 
 
