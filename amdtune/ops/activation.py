@@ -11,9 +11,21 @@ from amdtune._private import aten
 from amdtune.ops import tokens
 from amdtune.ops.base import Args, Bound, Cases, Op, spells
 from amdtune.ops.cases import in_channels_last, spec
+from amdtune.ops.family import Kin, freed, with_free_rows
+from amdtune.ops.pieces import Piece, Share, along, longest
 
 
 class Activation(Op):
+    def piece(self, share: Share, *args: Any) -> Piece:
+        return along(longest(args[0].shape), share, *args)
+
+    def kin(self, *specs: Any) -> Kin:
+        """The width of a row is free too, as it is an image's width or the length of a sound."""
+        x = tokens.flatten_rows(specs[0])
+        if x.numel <= tokens.EXACT_UP_TO * x.shape[-1]:
+            return Kin((freed(x, [x.ndim - 1]), *specs[1:]), (x.numel,))
+        return Kin((freed(x, range(x.ndim)), *specs[1:]), (x.numel,))
+
     def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
         return tokens.resize_rows(specs[0], resize), *specs[1:]
 
@@ -48,6 +60,12 @@ class Gated(Activation):
 
         super().__init__(name, stock)
         spells(stock)(lambda input: Bound(self, (input,)))
+
+    def piece(self, share: Share, *args: Any) -> Piece:
+        return along(longest(args[0].shape, 1), share, *args) if args[0].ndim > 1 else Op.piece(self, share, *args)
+
+    def kin(self, *specs: Any) -> Kin:
+        return with_free_rows(specs[0], 1)
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return (*specs[0].shape[:-1], specs[0].shape[-1] // 2)

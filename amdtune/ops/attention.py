@@ -11,8 +11,10 @@ from amdtune import _private
 from amdtune.ops import switches, tokens
 from amdtune.ops.base import Args, Bound, Cases, Op, as_float, broadcasts_to, spells, wide_dtype
 from amdtune.ops.cases import spec
+from amdtune.ops.family import Kin, freed
+from amdtune.ops.pieces import Piece, Share, cut
 
-_SCORES_AT_ONCE = 2**26  # the reference works in chunks: all scores of a video model would not fit in memory
+_SCORES_AT_ONCE = 2**24  # the reference works in chunks: all scores of a video model would not fit in memory
 
 
 def scale_of(query: Any, scale: float | None) -> float:
@@ -48,6 +50,24 @@ class Attention(Op):
             nothing_visible = scores.amax(-1, keepdim=True) == -math.inf
             chunks.append(scores.softmax(-1).masked_fill_(nothing_visible, 0) @ value)
         return torch.cat(chunks, -2)
+
+    def piece(self, share: Share, *args: Any) -> Piece:
+        query, key, value, mask, dropout_p, causal, *rest = args
+        part = share(query.shape[-2])
+        if causal:
+            mask = query.new_ones((part.stop - part.start, key.shape[-2]), dtype=torch.bool).tril_(part.start)
+        else:
+            mask = cut(mask, -2, part)
+        return Piece(-2, part, (query[..., part, :], key, value, mask, dropout_p, False, *rest))
+
+    def kin(self, *specs: Any) -> Kin:
+        query, key, _, mask, _, causal = specs[:6]
+        queries, keys = query.shape[-2], key.shape[-2]
+        operands = (freed(spec, [spec.ndim - 2, *[0] * (spec.ndim > 2)]) for spec in specs[:3])
+        masked = mask and freed(mask, [0, mask.ndim - 2, mask.ndim - 1])
+        rows = queries if queries <= tokens.EXACT_UP_TO else "*"
+        fixed = *operands, masked, *self.fold(*specs)[4:], rows, causal and queries == keys
+        return Kin(fixed, (math.prod(query.shape[:-2]), queries, keys))
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return (*specs[0].shape[:-1], specs[2].shape[-1])
@@ -88,7 +108,8 @@ class Attention(Op):
 
     def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
         reduced = switches.REDUCED_FP32.get((device_type, "matmul"))
-        return [*switches.ATTENTION, reduced] if reduced and dtype == torch.float32 else switches.ATTENTION
+        found = switches.ATTENTION + switches.ROCM_ATTENTION * (device_type == "cuda")
+        return [*found, reduced] if reduced and dtype == torch.float32 else found
 
     def work(self, *specs: Any) -> int:
         return math.prod([2, *specs[0].shape, specs[1].shape[-2]])

@@ -1,5 +1,6 @@
 """What an op family defines: spellings, key, reference, tolerance, test data and cases."""
 
+import functools
 import math
 import numbers
 import operator
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from amdtune.ops import tokens
+from amdtune.ops.family import Kin, with_free_pixels
+from amdtune.ops.pieces import Piece, Share
 from amdtune.ops.spec import Call, TensorSpec, describe_arg
 from amdtune.ops.switches import DETERMINISTIC, REDUCED_FP32, Switch
 
@@ -58,12 +61,16 @@ class Op:
         wide = wide_dtype(args[0])
         return self.stock(*(arg.to(wide) if isinstance(arg, Tensor) else arg for arg in args))
 
+    def piece(self, share: Share, *args: Any) -> Piece:
+        """References are computed piece by piece, in little memory. By default the whole call is the one piece."""
+        return Piece(-1, slice(0, self.result_shape(*args)[-1]), args)
+
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return tuple(specs[0].shape)
 
     def obstacle(self, *specs: Any) -> str | None:
-        """Why this call is left to stock. Calls that differ only in token-like sizes share a key,
-        so whatever stock would reject in those sizes must be caught here."""
+        """Why this call is left to stock. Stock does not see a call that borrows its family's winner,
+        so whatever stock would reject in free sizes must be caught here."""
         return None if specs[0].dtype in _RTOL else f"{specs[0].dtype} is not tuned"
 
     def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
@@ -73,6 +80,10 @@ class Op:
     def fold(self, *specs: Any) -> Args:
         """The one form that stands in the key for all the ways to write this call."""
         return specs
+
+    def kin(self, *specs: Any) -> Kin:
+        """By default, no size is free."""
+        return Kin(self.fold(*specs))
 
     def condition(self, *args: Any) -> None:
         """Rework standard normal test data, in place, so that every argument shows in the result."""
@@ -99,6 +110,9 @@ class Op:
 
 class ImageOp(Op):
     """An op on [batch, channels, *spatial] that leaves a channels-last tensor so, where the policy lets it."""
+
+    def kin(self, *specs: Any) -> Kin:
+        return with_free_pixels(*specs)
 
     def flows_channels_last(self, *args: Any) -> bool:
         return args[0].ndim in (4, 5) and args[0].shape[1] > 1 and args[0].stride(1) == 1
@@ -151,7 +165,7 @@ def switches_of(op: Op, device_type: str, dtype: torch.dtype) -> list[Switch]:
 
 def switched(switches: Iterable[Switch]) -> tuple[tuple[str, bool | str], ...]:
     """Those that are not at their defaults, with their values."""
-    return tuple((switch.name, value) for switch in switches if (value := switch.value()) != switch.default)
+    return tuple([(switch.name, value) for switch in switches if (value := switch.value()) != switch.default])
 
 
 def describe(op: Op, args: Args, keep_strides: bool = True, statistics: bool = False) -> Call:
@@ -170,9 +184,9 @@ def stock_of(call: Call) -> Callable[..., Tensor]:
 
 
 def obstacle_to(call: Call) -> str | None:
-    if not all(spec.numel for spec in call.tensors):
+    if 0 in [size for spec in call.tensors for size in spec.shape]:
         return "a tensor is empty"
-    if any(isinstance(arg, float) and not math.isfinite(arg) for arg in call.args):
+    if not all(map(math.isfinite, [arg for arg in call.args if isinstance(arg, float)])):
         return "a scalar is not finite"
     return OPS[call.op].obstacle(*call.args)
 
@@ -180,8 +194,18 @@ def obstacle_to(call: Call) -> str | None:
 def key_of(call: Call) -> str:
     """All that changes the answer or the race, on one machine."""
     op = OPS[call.op]
-    args = op.fold(*op.resize(tokens.bucket, *call.args))
-    words = [f"{call.op}({', '.join(map(str, args))})", *(f"{name}={on}" for name, on in call.switches)]
+    return _in_words(call, op.fold(*op.resize(tokens.bucket, *call.args)))
+
+
+@functools.lru_cache(maxsize=1024)
+def family_of(call: Call) -> tuple[str, tuple[int, ...]]:
+    """The name of its family, which is its key without the free sizes, and those sizes."""
+    fixed, sizes = OPS[call.op].kin(*call.args)
+    return _in_words(call, fixed), sizes
+
+
+def _in_words(call: Call, args: Args) -> str:
+    words = [f"{call.op}({', '.join(map(str, args))})", *[f"{name}={on}" for name, on in call.switches]]
     return " ".join(words + ["-> channels_last"] * call.channels_last + ["-> statistics"] * call.statistics)
 
 

@@ -14,6 +14,8 @@ from amdtune._private import aten
 from amdtune.ops import switches
 from amdtune.ops.base import Bound, Cases, Op, as_int, as_ints, spells, wide_dtype
 from amdtune.ops.cases import in_channels_last, spec
+from amdtune.ops.family import Kin, freed
+from amdtune.ops.pieces import Piece, Share, longest
 from amdtune.ops.spec import TensorSpec
 
 
@@ -50,6 +52,14 @@ def conv_switches(device_type: str, dtype: torch.dtype) -> list[switches.Switch]
     return found.get(device_type, [])
 
 
+def conv_kin(x: TensorSpec, out: TensorSpec, dims: int, *others: Any) -> Kin:
+    """The pixels of both sides count: under a large filter, the result's grow much faster than the input's."""
+    channels = x.ndim - dims - 1
+    free = [dim for dim in range(x.ndim) if dim != channels]
+    pixels = x.numel // x.shape[channels], out.numel // out.shape[channels]
+    return Kin((freed(x, free), freed(out, free), *others), pixels)
+
+
 class Conv(Op):
     autocast = "lower"
     fp32_rtol = 2e-5
@@ -72,6 +82,32 @@ class Conv(Op):
             out += weight[(..., *tap)].to(wide).unflatten(0, (groups, -1)) @ window
         out = out.flatten(1, 2)
         return (out if bias is None else out.add_(bias[:, None])).unflatten(2, size)  # type: ignore[no-any-return]
+
+    def piece(self, share: Share, *args: Any) -> Piece:
+        """Some rows of the result, from the input's rows that they see. Zeros stand in for the padding."""
+        x, weight, bias, stride, padding, dilation, groups = args
+        size = self.result_shape(*args)[-len(stride) :]
+        part = share(size[dim := longest(size)])
+        first = part.start * stride[dim] - padding[dim]
+        end = (part.stop - 1) * stride[dim] - padding[dim] + dilation[dim] * (weight.shape[dim] - 1) + 1
+        if end > 0 and first < x.shape[dim]:
+            rows = F.pad(x, [0, 0] * (-dim - 1) + [-first, end - x.shape[dim]])  # a negative padding crops
+        else:
+            rows = x.new_zeros([end - first if at == dim else n for at, n in enumerate(x.shape, -x.ndim)])
+        padding = tuple(0 if at == dim else pad for at, pad in enumerate(padding, -len(padding)))
+        return Piece(dim, part, (rows, weight, bias, stride, padding, dilation, groups))
+
+    def obstacle(self, *specs: Any) -> str | None:
+        _, weight, bias, stride, padding, dilation, _ = specs
+        if min(padding) < 0 or min(*stride, *dilation) < 1 or (bias and bias.shape != weight.shape[:1]):
+            return "the options or the bias do not fit"
+        if min(self.result_shape(*specs)) < 1:
+            return "the input is smaller than the filter"
+        return super().obstacle(*specs)
+
+    def kin(self, *specs: Any) -> Kin:
+        shape = self.result_shape(*specs)
+        return conv_kin(specs[0], TensorSpec.contiguous(shape, specs[0].dtype), len(specs[3]), *specs[1:])
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         x, weight, _, stride, padding, dilation, _ = specs

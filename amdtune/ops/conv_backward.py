@@ -14,7 +14,8 @@ from amdtune._private import aten
 from amdtune.ops import switches
 from amdtune.ops.base import Bound, Cases, Op, as_ints, spells, wide_dtype
 from amdtune.ops.cases import spec
-from amdtune.ops.conv import CONVS, conv_switches, windows, zero_pad
+from amdtune.ops.conv import CONVS, conv_kin, conv_switches, windows, zero_pad
+from amdtune.ops.family import Kin
 
 
 class ConvBackward(Op):
@@ -41,6 +42,9 @@ class ConvBackward(Op):
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return tuple(specs[1 + self._operand].shape)
+
+    def kin(self, *specs: Any) -> Kin:
+        return conv_kin(specs[1], specs[0], len(specs[3]), *specs[2:])
 
     def condition(self, *args: Any) -> None:
         args[0].mul_(args[0][:, 0].numel() ** -0.25)  # sums over all pixels must stay within fp16's range

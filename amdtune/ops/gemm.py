@@ -11,6 +11,8 @@ from amdtune._private import aten
 from amdtune.ops import switches, tokens
 from amdtune.ops.base import Args, Bound, Cases, Op, as_float, broadcasts_to, spells
 from amdtune.ops.cases import spec
+from amdtune.ops.family import Kin, freed, with_free_rows
+from amdtune.ops.pieces import Piece, Share, cut, longest
 from amdtune.ops.spec import TensorSpec
 
 
@@ -28,11 +30,22 @@ class Gemm(Op):
         a, b, bias = specs
         return (tokens.flatten_rows(a) if b.ndim == 2 else a), b, bias
 
+    def kin(self, *specs: Any) -> Kin:
+        a, b, bias = specs
+        if b.ndim == 2:
+            fixed, sizes = with_free_rows(a, 1, b, freed(bias, [0] if bias and bias.ndim == 2 else []))
+            return Kin((*fixed, *["sliced"] * _is_sliced(a)), sizes)
+        # Of two activations, all sizes are free but for a few rows.
+        rows = a.shape[-2]
+        operands = (freed(spec, range(spec.ndim)) for spec in specs if spec)
+        sizes = math.prod(batch_shape(a, b)), rows, *b.shape[-2:]
+        return Kin((*operands, rows if rows <= tokens.EXACT_UP_TO else "*"), sizes)
+
     def condition(self, *args: Any) -> None:
         args[1].mul_(args[0].shape[-1] ** -0.5)  # or the product would drown the bias
 
     def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
-        found = {"cuda": [switches.BLAS, *switches.HALF_GEMM.get(dtype, [])], "cpu": [switches.MKLDNN]}
+        found = {"cuda": [switches.BLAS, *switches.GEMM.get(dtype, [])], "cpu": [switches.MKLDNN]}
         if device_type in found and dtype == torch.float32:
             return [*found[device_type], switches.REDUCED_FP32[device_type, "matmul"]]
         return found.get(device_type, [])
@@ -44,7 +57,19 @@ class Gemm(Op):
         return None if broadcasts_to(specs[2], self.result_shape(*specs)) else "the bias does not fit the result"
 
 
+def _is_sliced(a: TensorSpec) -> bool:
+    """As `hidden[:, -1:]` is. Its rows are dense, but its strides make stock take a slower way, with a batch."""
+    outer = zip(a.strides[:-2], a.shape[1:-1], a.strides[1:-1], strict=False)
+    return any(stride != size * step for stride, size, step in outer)
+
+
 class Linear(Gemm):
+    def piece(self, share: Share, *args: Any) -> Piece:
+        (x, weight, bias), shape = args, self.result_shape(*args)
+        part = share(shape[dim := longest(shape)])
+        operands = (x, weight[part]) if dim == -1 else (cut(x, dim, part), weight)
+        return Piece(dim, part, (*operands, cut(bias, dim, part)))
+
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return (*specs[0].shape[:-1], specs[1].shape[0])
 
@@ -66,13 +91,23 @@ class Linear(Gemm):
 
 
 class Matmul(Gemm):
+    def piece(self, share: Share, *args: Any) -> Piece:
+        (a, b, bias), shape = args, self.result_shape(*args)
+        part = share(shape[dim := longest(shape)])
+        operands = a if dim == -1 else cut(a, dim, part), b if dim == -2 else cut(b, dim, part)
+        return Piece(dim, part, (*operands, cut(bias, dim, part)))
+
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         a, b, _ = specs
         return (*batch_shape(a, b), a.shape[-2], b.shape[-1])
 
     def obstacle(self, *specs: Any) -> str | None:
-        if specs[0].ndim < 2 or specs[1].ndim < 2:
+        a, b, _ = specs
+        if a.ndim < 2 or b.ndim < 2:
             return "an operand is a vector"
+        batches = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+        if a.shape[-1] != b.shape[-2] or any(1 != n != m != 1 for n, m in batches):
+            return "the shapes do not fit"
         return super().obstacle(*specs) or self._bias_obstacle(*specs)
 
     def awkward_cases(self, t: str) -> Cases:

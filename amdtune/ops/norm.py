@@ -19,6 +19,8 @@ from amdtune._private import aten
 from amdtune.ops import tokens
 from amdtune.ops.base import Args, Bound, Cases, ImageOp, Op, as_float, as_int, as_ints, spells
 from amdtune.ops.cases import in_channels_last, spec
+from amdtune.ops.family import Kin, with_free_rows
+from amdtune.ops.pieces import Piece, Share, along, cut, longest
 
 
 def rms_eps(dtype: torch.dtype, eps: float | None) -> float:
@@ -45,6 +47,16 @@ class GroupNorm(ImageOp):
     autocast = "float32"
     statistics = staticmethod(_group_statistics)
 
+    def piece(self, share: Share, *args: Any) -> Piece:
+        x, groups, weight, bias, eps = args
+        if x.numel() == len(x) * groups:  # torch rejects a single value
+            return super().piece(share, *args)
+        some, width = share(groups), x.shape[1] // groups
+        part = slice(some.start * width, some.stop * width)
+        return Piece(
+            1 - x.ndim, part, (x[:, part], some.stop - some.start, cut(weight, -1, part), cut(bias, -1, part), eps)
+        )
+
     def condition(self, *args: Any) -> None:
         x, groups, _, _, eps = args
         channels = x.shape[1]
@@ -62,6 +74,13 @@ class GroupNorm(ImageOp):
 
 class RowNorm(Op):
     autocast = "float32"
+
+    def piece(self, share: Share, *args: Any) -> Piece:
+        x, shape = args[:2]
+        return along(longest(x.shape, len(shape)), share, *args) if x.ndim > len(shape) else super().piece(share, *args)
+
+    def kin(self, *specs: Any) -> Kin:
+        return with_free_rows(specs[0], len(specs[1]), *specs[1:])
 
     def obstacle(self, *specs: Any) -> str | None:
         x, shape = specs[:2]
@@ -99,6 +118,10 @@ class RmsNorm(RowNorm):
 
 
 class BatchNorm(ImageOp):
+    def piece(self, share: Share, *args: Any) -> Piece:
+        x, part = args[0], share(args[0].shape[1])
+        return Piece(1 - x.ndim, part, (x[:, part], *(cut(each, -1, part) for each in args[1:5]), *args[5:]))
+
     def condition(self, *args: Any) -> None:
         args[2].abs_().add_(0.5)
 

@@ -14,13 +14,20 @@ from amdtune import _private
 from amdtune._private import aten
 from amdtune.ops.base import Bound, Cases, ImageOp, as_float, as_ints, spells
 from amdtune.ops.cases import in_channels_last, spec
+from amdtune.ops.family import Kin, with_free_pixels
+from amdtune.ops.pieces import Piece, Share, along
 
 _EXACT_FACTORS = (1, 2, 4, 8)  # for these, every rounding rule of "nearest" picks the same pixel
 
 
-class Pad(ImageOp):
+class Resample(ImageOp):
     autocast = "varies"
 
+    def piece(self, share: Share, *args: Any) -> Piece:
+        return along(1 - args[0].ndim, share, *args)
+
+
+class Pad(Resample):
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         x, pad = specs[:2]
         added = [before + after for before, after in zip(pad[::2], pad[1::2], strict=True)]
@@ -33,8 +40,10 @@ class Pad(ImageOp):
         yield "constant", in_channels_last(video), (1, 1, 0, 2), "constant", 1.5
 
 
-class Interpolate(ImageOp):
-    autocast = "varies"
+class Interpolate(Resample):
+    def kin(self, *specs: Any) -> Kin:
+        x, size = specs[:2]
+        return with_free_pixels(x, tuple(after // before for after, before in zip(size, x.shape[2:], strict=True)))
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return (*specs[0].shape[:2], *specs[1])

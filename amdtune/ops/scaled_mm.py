@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from amdtune import _private
-from amdtune.ops import tokens
+from amdtune.ops import switches, tokens
 from amdtune.ops.base import Args, Bound, Cases, Op, spells, wide_dtype
 from amdtune.ops.cases import spec
+from amdtune.ops.family import Kin, freed, with_free_rows
+from amdtune.ops.pieces import Piece, Share, cut, longest
 
 _TENSOR_WISE, _ROW_WISE = 0, 1  # torch.nn.functional.ScalingType
 
@@ -23,6 +25,12 @@ class ScaledMatmul(Op):
         a, b, scale_a, scale_b, bias = args[:5]
         product: Tensor = a.to(wide_dtype(a)) @ b.to(wide_dtype(a)) * scale_a * scale_b
         return product if bias is None else product + bias
+
+    def piece(self, share: Share, *args: Any) -> Piece:
+        shape = self.result_shape(*args)
+        part = share(shape[dim := longest(shape)])
+        places = (0, 2) if dim == -2 else (1, 3, 4)
+        return Piece(dim, part, tuple(cut(arg, dim, part) if at in places else arg for at, arg in enumerate(args)))
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return specs[0].shape[0], specs[1].shape[1]
@@ -45,9 +53,16 @@ class ScaledMatmul(Op):
     def fold(self, *specs: Any) -> Args:
         return *specs[:2], *(scale.resized(()) if scale.numel == 1 else scale for scale in specs[2:4]), *specs[4:]
 
+    def kin(self, *specs: Any) -> Kin:
+        a, b, scale_a, *rest = self.fold(*specs)
+        return with_free_rows(a, 1, b, freed(scale_a, [0]), *rest)
+
     def condition(self, *args: Any) -> None:
         args[2].abs_().add_(0.5)
         args[3].abs_().add_(0.5).mul_(args[0].shape[1] ** -0.5)
+
+    def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
+        return [switches.TUNABLEOP] * (device_type == "cuda")
 
     def work(self, *specs: Any) -> int:
         return math.prod(self.result_shape(*specs), start=int(specs[0].shape[1]))

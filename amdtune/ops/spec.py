@@ -1,6 +1,8 @@
 """A call described without its data: what keys, reports and results files are made of."""
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
 
@@ -33,7 +35,7 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     @classmethod
     def contiguous(cls, shape: Sequence[int], dtype: str) -> "TensorSpec":
-        return cls(tuple(shape), tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))), dtype)
+        return cls(tuple(shape), _contiguous_strides(shape), dtype)
 
     @property
     def ndim(self) -> int:
@@ -84,6 +86,8 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     def layout(self) -> str:
         """The layout class in words; empty for an aligned, contiguous tensor."""
+        if not self.offset and self.strides == _contiguous_strides(self.shape):
+            return ""
         words = []
         order = self.order
         if order != sorted(order):
@@ -97,9 +101,16 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
             words.append("unaligned")
         return " ".join(words)
 
-    def __str__(self) -> str:
+    def text(self, sizes: Sequence[object]) -> str:
         layout = self.layout()
-        return f"{self.dtype}[{','.join(map(str, self.shape))}{' ' + layout if layout else ''}]"
+        return f"{self.dtype}[{','.join(map(str, sizes))}{' ' + layout if layout else ''}]"
+
+    def __str__(self) -> str:
+        return self.text(self.shape)
+
+
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if shape else ()
 
 
 Arg: TypeAlias = TensorSpec | bool | int | float | str | tuple[int, ...] | None

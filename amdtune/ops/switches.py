@@ -90,7 +90,7 @@ _ANY_GEMM = [
 ]
 # In no key, as it changes no time. But candidates may decline a backward pass, so a hit must tell the two apart.
 _BACKWARD = Switch("backward", bool, bool, False, _private.is_rocm_backward_pass if torch.version.hip else None)
-HALF_GEMM = {
+GEMM = {
     torch.float16: [
         _reduction("fp16", _private.fp16_reduction),
         _flag("fp16_accumulation", _private.fp16_accumulation, _cuda.matmul, "allow_fp16_accumulation", False),
@@ -130,6 +130,8 @@ SDP_KERNELS = [
 ATTENTION = [
     *SDP_KERNELS,
     Switch("sdp.math_precision", _math_precision, _set_math_precision, "fp32", None),
+]
+ROCM_ATTENTION = [
     Switch("sdp.flash_library", _flash_library, _cuda.preferred_rocm_fa_library, "aotriton", None),
     _variable("sdp.aotriton_experimental", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "0"),
 ]

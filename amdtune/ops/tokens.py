@@ -18,10 +18,11 @@ def bucket(size: int) -> int:
 
 
 def ragged(size: int) -> int:
-    """Another size from the same bucket, which no tile divides."""
+    """The nearest other size in the same bucket that no tile divides."""
     if size <= EXACT_UP_TO:
         return size
-    return bucket(size) - (3 if size == bucket(size) - 1 else 1)
+    below = size - 1 - size % 2
+    return below if bucket(below) == bucket(size) else size + 2
 
 
 def flatten_rows(spec: TensorSpec, row_dims: int = 1) -> TensorSpec:
