@@ -3,10 +3,10 @@
 from amdtune import functional
 from amdtune.backends import register
 from amdtune.cache import Trial
-from amdtune.intercept.resolve import UntunedError
+from amdtune.intercept.miss import UntunedError
 from amdtune.ops import Tolerance
 from amdtune.scope.report import Report, Row, WholeCall
-from amdtune.scope.scope import Scope, disable, enable, report, tuned
+from amdtune.scope.scope import Scope, disable, enable, report, tune_pending, tuned
 
 __all__ = [
     "Report",
@@ -21,5 +21,6 @@ __all__ = [
     "functional",
     "register",
     "report",
+    "tune_pending",
     "tuned",
 ]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from amdtune.cache import STOCK, Entry, Trial
 from amdtune.cache.records import Identity
-from amdtune.ops import Call, Tolerance, obstacle_to
+from amdtune.ops import OPS, Call, Tolerance, family_of, obstacle_to
 from amdtune.policy import Policy
 
 MARGIN = 1.05  # the speed-up that replaces stock
@@ -18,6 +18,8 @@ _TIE = 1.02  # candidates this close go by name, so that noise does not reorder 
 FASTEST = "it is the fastest that the policy admits"
 UNBEATEN = "no candidate that the policy admits beats stock"
 NO_RESULT = "it has no stored result"
+SKIPPED = "`skip_stock` names this op"
+NOT_WORTH_IT = "some of its candidates are costly to try, and wait until this call has taken that much time"
 
 
 class Choice(NamedTuple):
@@ -26,6 +28,8 @@ class Choice(NamedTuple):
     winner: Trial | None = None  # stock's trial where stock won. None if the call is untuned, and so runs stock
     trials: tuple[Trial, ...] = ()  # each with its reason, if it is set aside
     wants_tuning: bool = False
+    borrowed: bool = False  # the trials are of another size. The winner's times are scaled to this one
+    avoids_stock: bool = False  # the winner serves whatever its speed
 
     @property
     def replaces_stock(self) -> bool:
@@ -40,33 +44,54 @@ class Choice(NamedTuple):
     def overruled(self, reason: str) -> "Choice":
         """Stock runs, whatever won."""
         stock = next((trial for trial in self.trials if trial.backend == STOCK), None)
-        return self._replace(reason=reason, winner=self.winner and stock)
+        return self._replace(reason=reason, winner=self.winner and stock, avoids_stock=False)
 
 
 def choose(call: Call, policy: Policy, stored: Entry | None, absent: Iterable[Trial] = ()) -> Choice:
-    """`absent` has a reason for each candidate that cannot run here and now, whatever is stored of it."""
+    """`stored` may be of another call of the family.
+
+    `absent` has a reason for each candidate that cannot run here and now, whatever is stored of it.
+    """
     if reason := obstacle_to(call) if policy.covers(call.op) else "the policy leaves this op out":
         return Choice(call, reason)
-    trials = {who: trial for who, trial in stored.trials.items() if policy.allows(trial.backend)} if stored else {}
+    known = stored.trials.items() if stored else ()
+    trials = {who: trial for who, trial in known if policy.allows(trial.backend) and trial.reason != NOT_WORTH_IT}
     trials |= {trial.identity: trial for trial in absent}
-    if not (stored and stored.stock and stored.result):
+    if not (stored and stored.stock and stored.result) or is_miss(stored, policy):
         return Choice(call, NO_RESULT, trials=tuple(trials.values()), wants_tuning=True)
     tolerances = policy.tolerances_for(call, stored.result)
     listed = tuple(judged(trial, tolerances) for trial in trials.values())
-    best = winners(listed, in_a_graph=bool(policy.graph))
-    return Choice(call, FASTEST, best[0], listed) if best else Choice(call, UNBEATEN, stored.stock, listed)
+    borrowed = call != stored.call and family_of(call) != family_of(stored.call)
+    why_not_stock = why_stock_is_avoided(stored, policy)
+    best = by_time(listed) if why_not_stock else winners(listed, in_a_graph=bool(policy.graph))
+    winner, reason = (best[0], why_not_stock or FASTEST) if best else (stored.stock, UNBEATEN)
+    if borrowed:
+        winner = _scaled(winner, growth(stored.call, call))
+    return Choice(call, reason, winner, listed, borrowed=borrowed, avoids_stock=bool(best and why_not_stock))
 
 
-def is_miss(stored: Entry | None) -> bool:
-    return stored is None or stored.stock is None
+def is_miss(stored: Entry | None, policy: Policy) -> bool:
+    """A race that skipped stock says nothing to a policy that does not."""
+    if stored is None or (stock := stored.stock) is None:
+        return True
+    return stock.refused and not policy.skips_stock(stored.call.op)
+
+
+def why_stock_is_avoided(stored: Entry, policy: Policy) -> str | None:
+    if policy.skips_stock(stored.call.op):
+        return f"stock is not run: {SKIPPED}"
+    stock = stored.stock
+    return f"stock is set aside: {stock.reason}" if stock and stock.reason and not stock.refused else None
 
 
 def is_measured(call: Call, policy: Policy, stored: Entry | None, candidate: Identity) -> bool:
     """Whether another race could tell this policy nothing new of the candidate."""
     if stored is None or (trial := stored.trials.get(candidate)) is None or trial.refused:
         return False
+    if trial.time:
+        return bool(trial.stock_time or why_stock_is_avoided(stored, policy))
     tolerances = policy.tolerances_for(call, stored.result) if stored.result else ()
-    return bool(trial.time or trial.reason or not is_accurate(trial, tolerances))
+    return bool(trial.reason or not is_accurate(trial, tolerances))
 
 
 def is_accurate(trial: Trial, tolerances: Sequence[Tolerance]) -> bool:
@@ -96,8 +121,25 @@ def winners(trials: Iterable[Trial], in_a_graph: bool) -> list[Trial]:
     return sorted(faster, key=lambda trial: (-min(trial.speedup or 0, tie), trial.identity))
 
 
+def by_time(trials: Iterable[Trial]) -> list[Trial]:
+    """Of judged trials, those that are right, best first."""
+    admitted = [trial for trial in trials if trial.checks and trial.time and not trial.reason]
+    return sorted(admitted, key=lambda trial: (trial.time, trial.identity))
+
+
 def beats_stock(trial: Trial) -> bool:
     if not (trial.time and trial.stock_time):
         return False
     host_time = trial.host_time + _COLD_PYTHON_SECONDS if trial.host_time else 0
     return max(trial.time + DISPATCH_SECONDS, host_time) * MARGIN <= trial.stock_time
+
+
+def growth(lender: Call, call: Call) -> float:
+    work = OPS[call.op].work
+    return work(*call.args) / max(1, work(*lender.args))
+
+
+def _scaled(trial: Trial, factor: float) -> Trial:
+    names = "time", "device_time", "stock_time", "stock_device_time"
+    times = {name: seconds * factor for name in names if (seconds := getattr(trial, name))}
+    return replace(trial, **times, workspace=int(trial.workspace * factor))

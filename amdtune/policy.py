@@ -8,7 +8,7 @@ from amdtune.cache import STOCK, Results, default_path, results_at
 from amdtune.ops import Call, TensorSpec, Tolerance, default_tolerance
 
 Kind: TypeAlias = Literal["function", "dispatch"]
-OnMiss: TypeAlias = Literal["tune", "stock", "record", "error"]
+OnMiss: TypeAlias = Literal["tune", "stock", "record", "error", "later"]
 
 
 class Policy(NamedTuple):
@@ -24,6 +24,7 @@ class Policy(NamedTuple):
     keep_strides: bool | None = None
     graph: bool | None = None
     enabled: bool | None = None
+    skip_stock: frozenset[str] | None = None
 
     def within(self, outer: "Policy") -> "Policy":
         """What holds inside `outer`: its fields where this sets none, and its limits always."""
@@ -31,6 +32,7 @@ class Policy(NamedTuple):
         return inherited._replace(
             backends=_narrowed(self.backends, outer.backends),
             ops=_narrowed(self.ops, outer.ops),
+            skip_stock=(self.skip_stock or frozenset()) | (outer.skip_stock or frozenset()) or None,
             tolerance=tuple(dict.fromkeys((outer.tolerance or ()) + (self.tolerance or ()))) or None,
         )
 
@@ -53,7 +55,11 @@ class Policy(NamedTuple):
 
     @property
     def tunes(self) -> bool:
-        return self.on_miss in (None, "tune")
+        """Whether a miss is raced, now or later."""
+        return self.on_miss in (None, "tune", "later")
+
+    def skips_stock(self, op: str) -> bool:
+        return self.skip_stock is not None and op in self.skip_stock
 
     def allows(self, backend: str) -> bool:
         return backend == STOCK or self.backends is None or backend in self.backends

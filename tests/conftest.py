@@ -6,7 +6,7 @@ import torch
 import amdtune
 from amdtune import _private
 from amdtune.cli import main
-from amdtune.tuning import timing
+from amdtune.tuning import later, timing
 from tests.fakes import Fakes
 from tests.pretend import pretend_gpu  # noqa: F401
 
@@ -31,6 +31,7 @@ def results(tmp_path, monkeypatch):
     torch.manual_seed(0)
     yield path
     amdtune.enable()
+    later._queue.clear()
     assert _private.function_modes() == []
     assert _private.dispatch_modes() == []
 

@@ -86,3 +86,9 @@ def run_python(code, *args, status=0, **options):
     out, errors = process.communicate(timeout=240)
     assert process.returncode == status, errors
     return out.strip()
+
+
+def calls_in(fake, run):
+    before = fake.calls
+    run()
+    return fake.calls - before

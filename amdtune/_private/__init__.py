@@ -1,6 +1,7 @@
 """Every private name of torch and Triton that amdtune relies on, and their differences by version."""
 
 # ruff: noqa: F403
+from amdtune._private.calls import *
 from amdtune._private.graphs import *
 from amdtune._private.guards import *
 from amdtune._private.launch import *

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from amdtune.backends.failures import explain
+
 Kernel: TypeAlias = Callable[..., Tensor]
 Supports: TypeAlias = Callable[..., Any]
 
@@ -40,9 +42,3 @@ class Candidate:
             return answer if isinstance(answer, str) else None
         except (Exception, SystemExit) as error:
             return f"its support check raised {explain(error)}"
-
-
-def explain(error: BaseException) -> str:
-    """An exception in one line. Never keep the exception itself: its traceback holds tensors."""
-    message = " ".join(str(error).split())
-    return f"{type(error).__name__}: {message[:300]}" if message else type(error).__name__

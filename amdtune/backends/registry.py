@@ -12,7 +12,8 @@ from typing import Protocol, cast
 
 import torch
 
-from amdtune.backends.candidate import Candidate, Kernel, Supports, explain
+from amdtune.backends.candidate import Candidate, Kernel, Supports
+from amdtune.backends.failures import explain
 from amdtune.backends.native import NativeBackend
 from amdtune.backends.subnormals import sparing_gradients
 from amdtune.ops import OPS, Args

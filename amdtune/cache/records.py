@@ -40,6 +40,8 @@ class Trial(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     reason: str | None = None  # why it did not run, or was set aside
     refused: bool = False  # it declined this exact call, and is asked again about the next
     reuses_result: bool = False  # it returns the same memory twice, so its result is copied
+    workspace: Annotated[int, msgspec.Meta(ge=0)] = 0  # bytes of a GPU's memory that it needs beside its result
+    blind: bool = False  # it was checked on random data alone
 
     @property
     def identity(self) -> Identity:

@@ -7,13 +7,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from amdtune.cache import place_of
+from amdtune.cache.families import families_of
 from amdtune.choice import choose
 from amdtune.intercept.enter import enclosing
 from amdtune.intercept.stay import Owner, Stay, outside_scopes
 from amdtune.ops import Call, TensorSpec
-from amdtune.tuning import Queue
-from amdtune.tuning.timing import is_capturing
-from amdtune.tuning.tune import tune_all
+from amdtune.tuning import Queue, later
+from amdtune.tuning.devices import is_capturing
 
 _channels_last_pays: dict[Hashable, bool] = {}  # by place in the code, and policy
 
@@ -24,7 +24,7 @@ def stay_for_block(scope: Owner, place: Hashable) -> Stay:
     stay = Stay(scope, parent)
     if stay.policy.keep_strides is False and _channels_last_pays.get((place, stay.policy), True):
         stay = Stay(scope, parent, channels_last=True)
-        stay.after_leaving = partial(_weigh_layouts, (place, stay.policy))
+        stay.after_leaving.append(partial(_weigh_layouts, (place, stay.policy)))
     return stay
 
 
@@ -32,7 +32,7 @@ def _weigh_layouts(where: Hashable, stay: Stay) -> None:
     """Its channels-last calls, all together, against their contiguous twins."""
     if (where in _channels_last_pays and not stay.first_calls) or sys.exc_info()[0] or is_capturing():
         return
-    policy, results = stay.routes.policy, stay.routes.results
+    policy, families = stay.routes.policy, families_of(stay.routes.results)
     flowed = [
         (_twin_of(route.choice.call), route.device, calls, route.choice.winner.time)
         for route, calls in stay.counts.items()
@@ -40,13 +40,13 @@ def _weigh_layouts(where: Hashable, stay: Stay) -> None:
     ]
     queue = Queue()
     for twin, device, calls, _ in flowed:
-        if policy.tunes and place_of(twin, device) not in results.entries:
+        if policy.tunes and families.find(twin, place_of(twin, device)).entry is None:
             queue.add(twin, device, calls)
     with outside_scopes():
-        tune_all(queue, policy, stay.budget)
+        later.tune_when_allowed(queue, policy, stay.budget)
     gains = []
     for twin, device, calls, seconds in flowed:
-        best = choose(twin, policy, results.entries.get(place_of(twin, device))).winner
+        best = choose(twin, policy, families.find(twin, place_of(twin, device)).entry).winner
         if best and best.time:
             gains.append(calls * (best.time - seconds))
     if gains:

@@ -7,9 +7,10 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 
 from amdtune.forms.arguments import Arguments
-from amdtune.intercept.enter import enclosing, staying
+from amdtune.intercept.enter import call_as_stock_would, enclosing, staying
 from amdtune.intercept.stay import Owner, Stay
 from amdtune.ops import OPS
+from amdtune.tuning import Budget
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -30,10 +31,18 @@ class Invocation(NamedTuple):
     function: Function
     arguments: Arguments
 
+    @property
+    def budget(self) -> Budget:
+        around = enclosing()
+        return around.budget if around and self.scope.policy.budget is None else self.scope.budget
+
     def run(self, **how: bool) -> Outcome:
         """Eagerly, in a stay with these keywords."""
-        with staying(Stay(self.scope, enclosing(), **how)) as stay:
-            return Outcome(self.function(*self.arguments.args, **self.arguments.kwargs), stay)
+        stay = Stay(self.scope, enclosing(), **how)
+        if not how.get("graph"):  # a call before a capture must run the winners that the graph will hold
+            stay.is_in_whole_call = lambda: True
+        with staying(stay):
+            return Outcome(call_as_stock_would(self.function, self.arguments.args, self.arguments.kwargs), stay)
 
 
 class Form(ABC):
@@ -68,3 +77,7 @@ class Form(ABC):
 def channels_last_may_flow(first: Stay) -> bool:
     starts = (OPS[choice.call.op].starts_channels_last for choice, _ in first.served())
     return first.policy.keep_strides is False and any(starts)
+
+
+def stock_must_not_run(first: Stay) -> bool:
+    return any(choice.avoids_stock or first.policy.skips_stock(choice.call.op) for choice, _ in first.served())

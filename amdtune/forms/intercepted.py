@@ -4,7 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from amdtune.forms.form import Form, Invocation, Outcome, channels_last_may_flow
+from amdtune import _private
+from amdtune.forms.arguments import Arguments
+from amdtune.forms.form import Form, Invocation, Outcome, channels_last_may_flow, stock_must_not_run
+from amdtune.intercept import layout
 from amdtune.intercept.stay import Owner, Stay
 
 
@@ -16,10 +19,21 @@ class Intercepted(Form):
 
     @classmethod
     def entrants(cls, scope: Owner, first: Stay, device: torch.device) -> Iterator[Form]:
-        if any(choice.replaces_stock for choice, _ in first.served()):
+        if stock_must_not_run(first) or any(choice.replaces_stock for choice, _ in first.served()):
             yield cls()
         if channels_last_may_flow(first):
             yield cls(channels_last=True)
 
     def run(self, call: Invocation) -> Outcome:
-        return call.run(channels_last=self.channels_last)
+        outcome = call.run(channels_last=self.channels_last)
+        if self.channels_last:
+            end_channels_last(call.arguments, outcome.result)
+        return outcome
+
+
+def end_channels_last(arguments: Arguments, result: object) -> None:
+    """The caller gets the layout that it gave, whichever form ran: its own `view` must not fail now and then."""
+    with _private.without_function_modes():
+        if not any(map(layout.is_channels_last, arguments.tensors)):
+            for tensor in filter(layout.is_channels_last, Arguments((result,), {}).tensors):
+                layout.restride(tensor)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from amdtune.forms.arguments import Arguments
-from amdtune.forms.form import Form, Function, Invocation, Outcome
+from amdtune.forms.form import Form, Function, Invocation, Outcome, stock_must_not_run
 from amdtune.intercept.stay import CURRENT, Owner, Stay
 
 
@@ -18,7 +18,8 @@ class Stock(Form):
 
     @classmethod
     def entrants(cls, scope: Owner, first: Stay, device: torch.device) -> Iterator[Form]:
-        yield cls(scope)
+        if not stock_must_not_run(first):
+            yield cls(scope)
 
     def run(self, call: Invocation) -> Outcome:
         return call.run(intercepts=False)

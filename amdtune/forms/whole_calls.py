@@ -1,4 +1,4 @@
-"""Sending each call of a decorated function to the race of forms for its signature."""
+"""Sending each whole call to the race of forms for its signature."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -7,52 +7,78 @@ from amdtune import _private
 from amdtune.backends import registry
 from amdtune.forms.arguments import Arguments
 from amdtune.forms.block import stay_for_block
-from amdtune.forms.form import Form, Function, Invocation
+from amdtune.forms.form import Function, Invocation
 from amdtune.forms.race import FormRace
 from amdtune.intercept import switch
-from amdtune.intercept.enter import enclosing, staying
-from amdtune.intercept.stay import CURRENT, Owner
+from amdtune.intercept.enter import call_as_stock_would, enclosing, staying
+from amdtune.intercept.stay import CURRENT, PROCESS_TALLY, Owner
 from amdtune.policy import Policy
+from amdtune.tuning.idle import PROGRAM
 
 # So many signatures are told apart by exact sizes, and then by powers of two. All later ones share a verdict.
 _MOST_EXACT, _MOST_COARSE = 16, 64
 _MOST_SHORTCUTS = 4096
 
 
+def running(function: Function, *args: Any) -> Any:
+    """A whole call may show the modes nothing. Tuning in the program's pauses must still keep out of its way."""
+    PROGRAM.whole_calls.append(None)
+    try:
+        if not PROGRAM.is_active:
+            PROGRAM.returns()
+        return function(*args)
+    finally:
+        PROGRAM.whole_calls.pop()
+
+
 class WholeCalls:
-    """One scope's."""
+    """One scope's, or one module's."""
 
     def __init__(self) -> None:
         self.races: dict[Hashable, FormRace] = {}
-        self._winners: dict[Hashable, Form] = {}  # by function and signature, of calls outside any other scope
+        self._settled: dict[Hashable, FormRace] = {}  # by function, exact signature and the policy around
         self._registry_changes = registry.changes
 
+    def settled(self, function: Function, arguments: Arguments, around: Policy | None) -> FormRace | None:
+        """The race for this call, if its verdict is final."""
+        try:
+            race = self._settled[function, arguments.signature(), around]
+        except (KeyError, TypeError):  # symbolic sizes have no hash
+            return None
+        race.lease.calls_left -= 1
+        return race if race.lease.calls_left >= 0 and self._registry_changes == registry.changes else None
+
     def call(self, scope: Owner, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._registry_changes != registry.changes:  # there may be new winners
-            self.races, self._winners, self._registry_changes = {}, {}, registry.changes
-        arguments = None
-        if self._winners and CURRENT.get() is None:
+        if self._settled and CURRENT.get() is None:
             with _private.without_function_modes():
                 arguments = Arguments(args, kwargs)
-                try:
-                    shortcut = self._winners[function, arguments.signature()].shortcut(arguments)
-                except (KeyError, TypeError):  # symbolic sizes have no hash
-                    shortcut = None
+                race = self.settled(function, arguments, None)
+                shortcut = race.winner.shortcut(arguments) if race and race.winner else None
             if shortcut:
-                return shortcut(function, arguments)
+                return running(shortcut, function, arguments)
+        return running(self._race, scope, function, args, kwargs)
+
+    def _race(self, scope: Owner, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._registry_changes != registry.changes:  # there may be new winners
+            self.races, self._settled, self._registry_changes = {}, {}, registry.changes
         parent = enclosing()
         policy = scope.policy.within(parent.policy) if parent else scope.policy
         idle = policy.enabled is False or not (policy.kind or scope.policy.graph) or switch.is_off()
         if idle or policy.on_miss in ("record", "error") or _private.is_being_traced():
             with staying(stay_for_block(scope, function)):
-                return function(*args, **kwargs)
+                return call_as_stock_would(function, args, kwargs)
         with _private.without_function_modes():
-            arguments = arguments or Arguments(args, kwargs)
+            arguments = Arguments(args, kwargs)
             signature = arguments.signature()
             race = self.races.get((function, policy, signature)) or self._new_race(function, policy, arguments)
+        for tally in (scope.tally, *(parent.tallies if parent else [PROCESS_TALLY])):
+            tally.races[race] = None
         result = race.run(Invocation(scope, function, arguments))
-        if race.winner and parent is None and len(self._winners) < _MOST_SHORTCUTS:
-            self._winners[function, signature] = race.winner
+        key = function, signature, parent.policy if parent else None
+        if race.winner is None or race.lease.is_provisional:
+            self._settled.pop(key, None)
+        elif len(self._settled) < _MOST_SHORTCUTS:
+            self._settled[key] = race
         return result
 
     def _new_race(self, function: Function, policy: Policy, arguments: Arguments) -> FormRace:

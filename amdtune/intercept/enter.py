@@ -1,12 +1,21 @@
 """Entering and leaving a scope."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from amdtune import _private
 from amdtune.cache.recorder import recorder_for
-from amdtune.intercept import stack, switch
+from amdtune.intercept import fast_paths, stack, switch
+from amdtune.intercept.miss import catch_up
 from amdtune.intercept.stay import CURRENT, Owner, Stay, first_open, tallying
 from amdtune.intercept.tally import Tally
+from amdtune.policy import Policy
+from amdtune.tuning.idle import PROGRAM
 
 _open: dict[Stay, None] = {}
 
@@ -22,26 +31,42 @@ def enter(stay: Stay, alone: bool = True) -> Stay:
         stay.routes.results.refresh()
     stay.alone, stay.outside, stay.modes = alone, CURRENT.get(), stack.own_modes()
     stay.meters_on_entering = stay.read_meters()
+    if not PROGRAM.is_active:
+        PROGRAM.returns()
     with tallying:
+        if not _open:
+            _private.divert_calls(fast_paths.MODULES, call_module)
         _open[stay] = None
     CURRENT.set(stay)
     stack.hold(stay)
     return stay
 
 
-def leave(stay: Stay) -> None:
+def leave(stay: Stay, failed: bool = False) -> None:
+    try:
+        if not failed:
+            catch_up(stay)
+    finally:
+        _close(stay)
+
+
+def _close(stay: Stay) -> None:
+    for each in stay.put_off:
+        each.done = True
     stay.close()
     if CURRENT.get() is stay:
         CURRENT.set(first_open(stay.outside))
     stack.release(stay)
     with tallying:
         _open.pop(stay, None)
+        if not _open:
+            _private.undivert_calls(fast_paths.MODULES, call_module)
         for tally in stay.tallies:
             stay.add_to(tally, timed=tally in stay.own_tallies)
     if stay.policy.on_miss == "record":
         recorder_for(stay.routes.results).save()
-    if stay.after_leaving:
-        stay.after_leaving(stay)
+    for finish in stay.after_leaving:
+        finish(stay)
 
 
 @contextlib.contextmanager
@@ -49,8 +74,38 @@ def staying(stay: Stay) -> Iterator[Stay]:
     enter(stay)
     try:
         yield stay
+    except BaseException:
+        leave(stay, failed=True)
+        raise
+    leave(stay)
+
+
+def step_aside(stay: Stay, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run with no mode, at a fraction of what entering costs. Scopes inside still nest in this stay."""
+    aside = copy.copy(stay)
+    aside.kind, aside.parent = None, stay
+    outside, modes = CURRENT.set(aside), stack.take_off()
+    try:
+        return function(*args, **kwargs)
     finally:
-        leave(stay)
+        aside.closed = True
+        CURRENT.reset(outside)
+        stack.put_back(modes)
+
+
+def call_as_stock_would(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a function that may be the `forward` of one of torch's transformer modules."""
+    module = getattr(function, "__self__", args[0] if args else None)
+    if not (fast_paths.would_be_missed(module, args, kwargs) and (around := enclosing())):
+        return function(*args, **kwargs)
+    with staying(Stay(around.guest(Policy(intercept="dispatch")), around)):
+        return function(*args, **kwargs)
+
+
+def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling():
+        return _private.call_undiverted(module, *args, **kwargs)
+    return call_as_stock_would(_private.call_undiverted, (module, *args), kwargs)
 
 
 def innermost_stay_in(scope: Owner) -> Stay:

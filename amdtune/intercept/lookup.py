@@ -50,7 +50,7 @@ def serve(stay, spelling, func, args, kwargs):
         return run(tensors, args, kwargs)
     except (Exception, SystemExit) as error:
         recover = route.fall_back(error)
-    return recover(func, args, kwargs)
+    return recover(func, args, kwargs) if recover else resolve(stay, spelling, func, args, kwargs, route)
 """
 
 
@@ -60,7 +60,7 @@ def blend_of(tensors: Sequence[Tensor]) -> int:
 
 
 def misalignment(tensors: Sequence[Tensor]) -> Any:
-    offsets = tuple(tensor.data_ptr() % ALIGNMENT for tensor in tensors)
+    offsets = tuple([tensor.data_ptr() % ALIGNMENT for tensor in tensors])
     return offsets if any(offsets) else 0
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import sys
 import threading
-from types import FrameType
 from typing import Any
 
 import torch
@@ -14,13 +13,17 @@ from torch.overrides import TorchFunctionMode
 
 from amdtune import _private
 from amdtune._private import aten
+from amdtune.intercept import layout
+from amdtune.intercept.callers import drops_other_results
 from amdtune.intercept.resolve import resolve
 from amdtune.intercept.stay import CURRENT, Stay, first_open
 from amdtune.ops import SPELLINGS, Spelling
 from amdtune.ops.base import SPELLINGS_BY_ID
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
+from amdtune.tuning.idle import PROGRAM
 
 _NO_KWARGS: dict[str, Any] = {}
+_BETWEEN_LOOKS = 127  # calls, as a mask
 _current_stay = CURRENT.get
 _spelling_of = SPELLINGS.get
 
@@ -40,6 +43,8 @@ class FunctionMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_dynamo_compiling():
             self.calls += 1
+            if not (self.calls & _BETWEEN_LOOKS and PROGRAM.is_active):
+                _look_around(_current_stay())
             spelling = _spelling_of(func)
             if spelling is not None:
                 stay = _current_stay()
@@ -51,7 +56,24 @@ class FunctionMode(TorchFunctionMode):
             elif func is _MULTI_HEAD_ATTENTION and all(kind is torch.Tensor for kind in types):
                 with self:
                     return _multi_head_attention(*args, **kwargs)
+            try:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            except RuntimeError:
+                if not _is_view_of_our_layout(func, _current_stay()):
+                    raise
+            return layout.view_anyway(func, args, kwargs or _NO_KWARGS)
         return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _look_around(stay: Stay | None) -> None:
+    if not PROGRAM.is_active:
+        PROGRAM.returns()
+    if stay and not stay.closed:
+        stay.is_in_whole_call()
+
+
+def _is_view_of_our_layout(func: Any, stay: Stay | None) -> bool:
+    return stay is not None and func in layout.VIEWS and any(each.policy.keep_strides is False for each in stay.chain())
 
 
 # Inference mode hands a dispatch mode these whole, and other grad modes in pieces. Taking them apart gives one key.
@@ -80,8 +102,19 @@ class DispatchMode(_private.QuietDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.calls += 1
-        kwargs = kwargs or _NO_KWARGS
         stay = self.current_stay()
+        if not (self.calls & _BETWEEN_LOOKS and PROGRAM.is_active):
+            _look_around(stay)
+        # A tensor subclass has had its turn above the dispatcher. Here it would wrap the results a second time.
+        with _private.without_function_modes():
+            try:
+                return self._run(stay, func, types, args, kwargs or _NO_KWARGS)
+            except RuntimeError:
+                if not _is_view_of_our_layout(func, stay):
+                    raise
+            return layout.view_anyway(func, args, _NO_KWARGS)
+
+    def _run(self, stay: Stay | None, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if stay is None or stay.kind != "dispatch" or types:
             return func(*args, **kwargs)
         if id(func) in _COMPOSITES and all(_private.has_plain_memory(a) for a in args if isinstance(a, torch.Tensor)):
@@ -92,7 +125,7 @@ class DispatchMode(_private.QuietDispatchMode):
             return _conv_backward(stay, *args) if func is _CONV_BACKWARD else func(*args, **kwargs)
         if spelling.inside is None:
             return route_call(stay, spelling, func, args, kwargs)
-        if not _drops_other_results(sys._getframe().f_back, spelling, func):
+        if not drops_other_results(sys._getframe(1).f_back, spelling.inside, func):
             spelling = _exposed(spelling)
         out = route_call(stay, spelling, func, args, kwargs)
         return out if isinstance(out, tuple) else _with_blanks(out, func)
@@ -110,16 +143,6 @@ def _conv_backward(stay: Stay, *args: Any) -> Any:
         for op, needed in zip(halves, wanted, strict=False)
     ]
     return *gradients, grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None
-
-
-def _drops_other_results(caller: FrameType | None, spelling: Spelling, func: Any) -> bool:
-    """Whether the Python code that got here calls the public function, and not this operator itself.
-
-    A candidate has no mean or log-sum-exp to return. The public function drops them, but ring attention,
-    which calls the operator, needs them.
-    """
-    names = caller.f_code.co_names if caller else ()
-    return spelling.inside in names and func.overloadpacket.__name__ not in names
 
 
 def _with_blanks(out: torch.Tensor, func: Any) -> tuple[Any, ...]:

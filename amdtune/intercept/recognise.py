@@ -11,7 +11,7 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.cache import Place, place_of
 from amdtune.intercept import switch
-from amdtune.ops import Args, Bound, Call, Spelling, autocast, describe, obstacle_to
+from amdtune.ops import Args, Bound, Call, Spelling, autocast, describe, family_of, obstacle_to
 from amdtune.ops.base import switches_of
 from amdtune.policy import Kind, Policy
 
@@ -82,6 +82,8 @@ def recognise(
         obstacle = "backward needs more than its result"
     try:
         place = obstacle or obstacle_to(call) or place_of(call, device)
+        if not isinstance(place, str):
+            family_of(call)
     except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError):
         place = "stock is likely to reject these arguments"
     return Recognised(spelling, tensors, call, op_args, cast, switches, place)

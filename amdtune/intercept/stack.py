@@ -28,8 +28,7 @@ _thread = _Thread()
 
 
 def hold(stay: Stay) -> None:
-    found = _Modes(_find(_private.function_modes(), FunctionMode), _find(_private.dispatch_modes(), DispatchMode))
-    stay.modes_wanted_before, stay.modes_found = _wanted(), found
+    stay.modes_wanted_before, stay.modes_found = _wanted(), _found()
     _thread.stays.append(stay)
     _arrange(_wanted())
 
@@ -41,6 +40,16 @@ def release(stay: Stay) -> None:
     if was_held:
         wanted = _wanted()
         _arrange(stay.modes_found if wanted == stay.modes_wanted_before else wanted)
+
+
+def take_off() -> _Modes:
+    found = _found()
+    _arrange(_Modes(None, None))
+    return found
+
+
+def put_back(modes: _Modes) -> None:
+    _arrange(_Modes(None, None) if switch.is_off() else modes)
 
 
 def rearrange() -> None:
@@ -60,6 +69,10 @@ def inherited_stay() -> Stay | None:
     return mode.current_stay() if mode else None
 
 
+def _found() -> _Modes:
+    return _Modes(_find(_private.function_modes(), FunctionMode), _find(_private.dispatch_modes(), DispatchMode))
+
+
 def _wanted() -> _Modes:
     kinds = set()
     for each in reversed(_thread.stays):
@@ -73,7 +86,7 @@ def _wanted() -> _Modes:
 
 
 def _find(stack: list[Any], kind: type) -> Any:
-    return next((mode for mode in stack if type(mode) is kind), None)
+    return next((mode for mode in stack if type(mode) is kind), None) if stack else None
 
 
 def _arrange(modes: _Modes) -> None:

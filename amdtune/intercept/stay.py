@@ -1,25 +1,41 @@
 """A stay: the time from one entry into a scope until its exit."""
 
 import contextlib
+import os
+import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from amdtune.choice import Choice
 from amdtune.intercept.routes import Route, routes_for
 from amdtune.intercept.tally import MAX_DISTINCT_CALLS, Tally
 from amdtune.policy import Policy
 from amdtune.tuning import Budget
+from amdtune.tuning.waiting import Waiting
 
 PROCESS_TALLY = Tally()
 tallying = threading.RLock()
+if sys.platform != "win32":  # it is never held for long
+    os.register_at_fork(before=tallying.acquire, after_in_parent=tallying.release, after_in_child=tallying.release)
 
 
 class Owner(Protocol):
     """A scope, as far as its stays need it."""
+
+    @property
+    def policy(self) -> Policy: ...
+    @property
+    def budget(self) -> Budget: ...
+    @property
+    def tally(self) -> Tally: ...
+
+
+class Guest(NamedTuple):
+    """The owner of a stay that amdtune itself opens inside the user's, and that has no report of its own."""
 
     policy: Policy
     budget: Budget
@@ -43,13 +59,16 @@ class Stay:
         self.kind = self.policy.kind if intercepts else None  # of its mode. None once it is closed, too
         self.routes = routes_for(self.policy.in_form(channels_last, graph))
         self.closed = False
-        self.after_leaving: Callable[[Stay], None] | None = None
+        self.after_leaving: list[Callable[[Stay], None]] = []
+        self.is_in_whole_call: Callable[[], bool] = bool  # now and then it is asked, and may look at the stack
+        self.put_off: list[Waiting] = []
 
         around = parent.tallies if parent else (PROCESS_TALLY,)
         self.tallies: tuple[Tally, ...] = around if scope.tally in around else (*around, scope.tally)
         self.own_tallies = self.tallies[len(around) if parent else 0 :]  # the others count its time in their own
         self.counts: defaultdict[Route, int] = defaultdict(int)  # that the tallies do not have yet
         self.first_calls, self.first_calls_seconds = 0, 0.0  # those that had no route
+        self.seconds_tuning = 0.0
 
         # Set on entering.
         self.alone = True  # nothing else runs on this thread until it is left, so older stays need no mode
@@ -59,12 +78,20 @@ class Stay:
         self.modes: Any = ()  # the thread's two, which count all that they see
         self.meters_on_entering = self._meters_on_leaving = (0, 0, 0.0)
 
+    def __copy__(self) -> "Stay":
+        copy = object.__new__(Stay)
+        copy.__dict__ = self.__dict__.copy()
+        return copy
+
     def chain(self) -> Iterator["Stay"]:
         """This stay, and those around it."""
         stay: Stay | None = self
         while stay is not None:
             yield stay
             stay = stay.parent
+
+    def guest(self, policy: Policy) -> Guest:
+        return Guest(policy, self.budget, self.tally)
 
     def served(self) -> list[tuple[Choice, int]]:
         return [(route.choice, calls) for route, calls in self.counts.copy().items() if route.choice]
@@ -92,7 +119,12 @@ class Stay:
 
     def add_to(self, tally: Tally, timed: bool = True) -> Tally:
         """Its counts, and its time so far."""
-        tally.add_choices(self.served())
+        tally.add_choices(served := self.served())
+        tally.unlisted_calls += sum(
+            calls for route, calls in self.counts.copy().items() if not route.choice and route.keys
+        )
+        tally.runs += any(choice.time_saved for choice, _ in served)
+        tally.seconds_tuning += self.seconds_tuning
         if timed:
             now, then = self._meters_on_leaving if self.closed else self.read_meters(), self.meters_on_entering
             tally.add_time(now[0] - then[0], now[1] - then[1], now[2] - then[2], warm=not self.first_calls)

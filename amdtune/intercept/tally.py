@@ -1,7 +1,8 @@
 """The running totals behind a report."""
 
+import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from amdtune.choice import Choice
 from amdtune.ops import Call
@@ -19,6 +20,9 @@ class Tally:
     def __init__(self) -> None:
         self.counts: dict[Call, Count] = {}
         self.unlisted_calls = 0
+        self.runs = 0  # stays in which a winner saved time
+        self.seconds_tuning = 0.0  # for which calls waited
+        self.races: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # of the forms of whole calls
         self.function_calls = self.dispatch_calls = 0  # all that each mode saw, recognised or not
         self._seconds = 0.0  # on the host, without tuning
         self._warm_calls, self._warm_seconds = 0, 0.0  # the part of those that is from stays which met no new call
@@ -43,7 +47,7 @@ class Tally:
 
     def copy(self) -> "Tally":
         copy = Tally()
-        vars(copy).update(vars(self), counts=dict(self.counts))
+        vars(copy).update(vars(self), counts=dict(self.counts), races=self.races.copy())
         return copy
 
     @property

@@ -4,6 +4,7 @@ import difflib
 import numbers
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
@@ -26,6 +27,7 @@ class Settings(TypedDict, total=False):
     keep_strides: bool | None
     graph: bool | None
     enabled: bool | None
+    skip_stock: Iterable[str] | None
 
 
 def parse_policy(settings: Settings) -> Policy:
@@ -56,8 +58,8 @@ def _backends(value: Any) -> frozenset[str]:
     return frozenset(names)
 
 
-def _ops(value: Any) -> frozenset[str]:
-    names = _names("ops", value)
+def _ops(field: str, value: Any) -> frozenset[str]:
+    names = _names(field, value)
     _require_known("op", names, sorted(OPS))
     return frozenset(names)
 
@@ -108,7 +110,8 @@ def _flag(field: str) -> Any:
 
 _PARSERS: dict[str, Any] = {
     "backends": _backends,
-    "ops": _ops,
+    "ops": partial(_ops, "ops"),
+    "skip_stock": partial(_ops, "skip_stock"),
     "tolerance": _tolerance,
     "persist": _persist,
     "on_miss": _one_of("on_miss", get_args(OnMiss)),

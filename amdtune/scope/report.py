@@ -1,6 +1,7 @@
 """Reports: what ran where, and why."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
@@ -9,9 +10,11 @@ from amdtune.cache import Trial
 from amdtune.choice import FASTEST, UNBEATEN, Choice
 from amdtune.forms import overhead
 from amdtune.forms.race import FormRace
-from amdtune.intercept.tally import MAX_DISTINCT_CALLS, Tally
+from amdtune.intercept.tally import Tally
 
 TRIAL_HEADERS = ("candidate", "time (us)", "host", "device", "speed-up", "error", "reason")
+
+BORROWED = "borrowed from a race at another size; its times are estimates"
 
 _ROWS_SHOWN = 40
 # The share of a scope's time that the GPU spends in tuned ops. Between these two, it may run other ops, or wait.
@@ -33,6 +36,7 @@ class Row:
     time_saved: float  # seconds, over all calls
     trials: tuple[Trial, ...]
     note: str | None  # why it is untuned, or why a winner did not run
+    borrowed: bool = False  # its trials are of another size, and its times are scaled from those
 
     @classmethod
     def of(cls, choice: Choice, calls: int, time_saved: float) -> "Row":
@@ -48,7 +52,8 @@ class Row:
             time=winner.time if winner else None,
             time_saved=time_saved,
             trials=choice.trials,
-            note=None if choice.reason in (FASTEST, UNBEATEN) else choice.reason,
+            note=(BORROWED if choice.borrowed else None) if choice.reason in (FASTEST, UNBEATEN) else choice.reason,
+            borrowed=choice.borrowed,
         )
 
 
@@ -82,6 +87,8 @@ class Report:
     time_intercepting: float = 0.0  # seconds of host time, estimated from counts
     host_bound: bool | None = None  # whether the GPU mostly waits for launches; None if no call ran on one
     may_be_host_bound: bool = False  # it is too close to tell, and the winners' gain is small
+    time_tuning: float = 0.0  # seconds that calls waited for tuning and compiling
+    runs: int = 0  # whole calls, or entries into a block, in which a winner saved time
 
     @property
     def time_saved(self) -> float:
@@ -103,21 +110,31 @@ class Report:
         hidden = ", hidden behind the GPU's work" if self.host_bound is False and not self.may_be_host_bound else ""
         cost = f"; intercepting took about {self.time_intercepting * 1e3:.2f} ms{hidden}"
         yield saved + (cost if self.time_intercepting else "") + "."
+        if self.time_tuning:
+            yield f"Calls waited {_duration(self.time_tuning)} for tuning. {self._repayment()}"
         if self.net_time_saved < 0 and not self.whole_calls:
             yield (
-                "That is a net loss, and a `with` scope cannot step aside. Decorate the model or function with "
-                "@amdtune.tuned, which stops intercepting where it does not pay."
+                "Intercepting is a net loss, and a `with` scope can step aside only from modules. Decorate the "
+                "function with @amdtune.tuned, which stops intercepting where it does not pay."
             )
         if self.may_be_host_bound and not self.whole_calls:
             yield (
-                "That may be a net loss: if the host is the slower side, faster kernels gain nothing. Decorate the "
-                "model or function with @amdtune.tuned, which times whole calls and intercepts only if that pays."
+                "Intercepting may be a net loss: if the host is the slower side, faster kernels gain nothing. Decorate "
+                "the function with @amdtune.tuned, which times whole calls and intercepts only if that pays."
             )
         if self.host_bound and not any("graph" in (call.form or "") for call in self.whole_calls):
             yield (
                 "This code is host-bound: the GPU mostly waits for launches, so faster kernels gain little. "
                 "@amdtune.tuned(graph=True) replays all of a call's launches at once."
             )
+
+    def _repayment(self) -> str:
+        if self.net_time_saved >= self.time_tuning:
+            return "That is repaid."
+        if self.net_time_saved <= 0:
+            return "No run has repaid any of that yet."
+        runs = math.ceil(self.time_tuning / self.net_time_saved * max(1, self.runs))
+        return f"About {runs} runs repay that."
 
     def _table(self) -> list[str]:
         if not self.rows:
@@ -126,8 +143,12 @@ class Report:
         if hidden := self.rows[_ROWS_SHOWN:]:
             lines.append(f"... and {len(hidden)} more in `.rows`")
         if self.unlisted_calls:
-            lines.append(f"... and {self.unlisted_calls} calls beyond the first {MAX_DISTINCT_CALLS} distinct ones")
+            lines.append(f"... and {self.unlisted_calls} calls at sizes too many to list")
         return lines
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
 
 
 def printable(text: str) -> str:
@@ -180,7 +201,7 @@ def importance(row: Row) -> tuple[float, float, int]:
     return -row.time_saved, -(row.time or 0) * row.calls, -row.calls
 
 
-def report_of(tally: Tally, races: Iterable[FormRace]) -> Report:
+def report_of(tally: Tally) -> Report:
     rows = sorted((Row.of(*count) for count in tally.counts.values()), key=importance)
     on_gpu = any(call.device != "cpu" and count.choice.winner for call, count in tally.counts.items())
     busy, seconds = tally.kernel_time(on_cpu_too=False), tally.seconds_when_warm
@@ -188,4 +209,7 @@ def report_of(tally: Tally, races: Iterable[FormRace]) -> Report:
     intercepting = overhead.time_intercepting(tally)
     gains_little = tally.time_saved < overhead.CLEAR_GAIN * intercepting
     in_doubt = host_bound is False and busy < _BUSY_SHARE * seconds and gains_little
-    return Report(rows, tally.unlisted_calls, list(map(WholeCall.of, races)), intercepting, host_bound, in_doubt)
+    whole_calls = list(map(WholeCall.of, tally.races))
+    return Report(
+        rows, tally.unlisted_calls, whole_calls, intercepting, host_bound, in_doubt, tally.seconds_tuning, tally.runs
+    )

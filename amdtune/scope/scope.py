@@ -1,33 +1,33 @@
 """`amdtune.tuned`, and the functions that go with it."""
 
 import inspect
+import math
 import sys
-import weakref
+from functools import partial
 from types import FrameType
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
+from amdtune.forms import modules
 from amdtune.forms.block import stay_for_block
-from amdtune.forms.whole_calls import WholeCalls
+from amdtune.forms.whole_calls import WholeCalls, running
 from amdtune.intercept import routes, stack, switch
 from amdtune.intercept.enter import enter, innermost_stay_in, leave, snapshot
-from amdtune.intercept.stay import PROCESS_TALLY, tallying
+from amdtune.intercept.stay import PROCESS_TALLY, outside_scopes
 from amdtune.intercept.tally import Tally
 from amdtune.policy import Policy
 from amdtune.scope import decorate
 from amdtune.scope.policy import Settings, parse_policy
 from amdtune.scope.report import Report, report_of
 from amdtune.scope.steps import in_event_loop
-from amdtune.tuning import Budget
+from amdtune.tuning import Budget, later
 
 Target = TypeVar("Target")
 
 DEFAULT_BUDGET = 300.0  # seconds
 _CAN_SUSPEND = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-
-_decorators: weakref.WeakSet["Scope"] = weakref.WeakSet()
 
 
 class Scope:
@@ -35,7 +35,8 @@ class Scope:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.budget = Budget(DEFAULT_BUDGET if policy.budget is None else policy.budget)
+        default = math.inf if policy.on_miss == "later" else DEFAULT_BUDGET  # it bounds a wait, and there is none
+        self.budget = Budget(default if policy.budget is None else policy.budget)
         self.tally = Tally()
         self.whole_calls = WholeCalls()
 
@@ -54,21 +55,20 @@ class Scope:
                     "graph=True needs a whole call to replay: use it on a decorator, not in a `with` block"
                 )
             caller = sys._getframe(1)
-            enter(stay_for_block(self, (caller.f_code, caller.f_lasti)), alone=not _may_suspend(caller))
+            stay = stay_for_block(self, (caller.f_code, caller.f_lasti))
+            modules.watch(enter(stay, alone=not _may_suspend(caller)), id(caller))
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object = None, *_: object) -> None:
         if not is_dynamo_compiling():
-            leave(innermost_stay_in(self))
+            leave(innermost_stay_in(self), failed=error is not None)
 
     def __call__(self, target: Target) -> Target:
-        with tallying:
-            _decorators.add(self)
         return decorate.decorate(target, self)
 
     def report(self) -> Report:
         """A snapshot over all entries so far, nested scopes included."""
-        return report_of(snapshot(self.tally), list(self.whole_calls.races.values()))
+        return report_of(snapshot(self.tally))
 
 
 class _CompiledScope(Scope):
@@ -80,7 +80,7 @@ class _CompiledScope(Scope):
     def __enter__(self) -> "Scope":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object = None, *_: object) -> None:
         pass
 
     def __call__(self, target: Target) -> Target:
@@ -113,12 +113,13 @@ def tuned(target: Any = None, /, **settings: Unpack[Settings]) -> Any:
         ops: allowlist of op names.
         tolerance: a `Tolerance`, or a float for its `rtol`. 0 means stock only. The default goes by op and dtype.
         persist: path of the results file, or False for memory only.
-        on_miss: "tune", "stock", "record" or "error", for a call that has no result yet.
+        on_miss: "tune", "stock", "later", "record" or "error", for a call that has no result yet.
         budget: seconds that this scope may spend tuning.
         intercept: "function", or "dispatch" to reach backward passes and ops inside other ops.
         keep_strides: False lets images stay in channels-last from op to op.
         graph: True lets a decorator replay the whole call as a HIP or CUDA graph.
         enabled: False makes this scope, and the scopes around it, do nothing here.
+        skip_stock: op names for which stock is not run, not even in a race, as long as a candidate is right.
     """
     scope = _CompiledScope() if is_dynamo_compiling() else Scope(parse_policy(settings))
     return scope if target is None else scope(target)
@@ -127,13 +128,23 @@ def tuned(target: Any = None, /, **settings: Unpack[Settings]) -> Any:
 def report(decorated: Any = None) -> Report:
     """The report of a decorated function, class or module; with no argument, of all scopes in this process."""
     if decorated is None:
-        with tallying:
-            races = [race for scope in _decorators for race in list(scope.whole_calls.races.values())]
-        return report_of(snapshot(PROCESS_TALLY), races)
+        return report_of(snapshot(PROCESS_TALLY))
     if isinstance(scope := decorated if isinstance(decorated, Scope) else decorate.scope_of(decorated), Scope):
         return scope.report()
     name = getattr(decorated, "__qualname__", type(decorated).__qualname__)
     raise ValueError(f"{name} is not decorated with amdtune.tuned. For a `with` block, use its scope's report().")
+
+
+def tune_pending(budget: float | None = None) -> int:
+    """Tune now, in this process, the calls that `on_miss="later"` has queued. Returns how many are left.
+
+    Args:
+        budget: seconds that this may take. None is no limit.
+    """
+    seconds = parse_policy({"budget": budget}).budget
+    with outside_scopes():
+        work = partial(later.work_through, Budget(math.inf if seconds is None else seconds))
+        return cast(int, work() if seconds == 0 else running(work))
 
 
 def disable() -> None:

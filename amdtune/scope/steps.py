@@ -7,6 +7,7 @@ import types
 from collections.abc import AsyncGenerator, Generator, Iterator
 from typing import Any
 
+from amdtune.forms import modules
 from amdtune.forms.block import stay_for_block
 from amdtune.intercept import stack
 from amdtune.intercept.enter import enter, leave
@@ -34,6 +35,7 @@ class Steps:
         outside = CURRENT.get()
         if not self._stays:
             self._stays = [enter(stay_for_block(self._scope, id(self._scope)), alone=not self._is_async)]
+            modules.watch(self._stays[0], frame=0)
         elif not self._lent:
             for stay in self._stays:
                 stack.hold(stay)

@@ -2,8 +2,25 @@
 
 import contextlib
 import math
+import os
+import sys
+import threading
 import time
 from collections.abc import Iterator
+
+_POLL_SECONDS = 0.05
+
+# One race at a time in the process, on whichever device: two would compete for the interpreter and skew host times.
+_turn = threading.RLock()
+
+
+def _unlock_after_fork() -> None:
+    global _turn
+    _turn = threading.RLock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 class OutOfTime(Exception):
@@ -11,6 +28,9 @@ class OutOfTime(Exception):
 
 
 class Budget:
+    cores = 16  # that may compile at once
+    is_waited_for = True
+
     def __init__(self, seconds: float = math.inf) -> None:
         self.seconds = seconds
         self.spent = 0.0
@@ -26,12 +46,25 @@ class Budget:
         if self.remaining <= 0:
             raise OutOfTime
 
+    def require_quiet(self) -> None:
+        """After a timing: raises OutOfTime if the program's own work has disturbed it."""
+
+    def is_replaced_by(self, other: "Budget") -> bool:
+        """Whether another scope could do what this one had no time for."""
+        return other is not self and other.remaining > 0
+
     @contextlib.contextmanager
-    def spending(self) -> Iterator[None]:
-        """Only the one thread that is tuning enters this."""
+    def turn(self) -> Iterator[None]:
+        """Waits until no other thread is tuning, and then spends."""
+        lock, deadline = _turn, time.monotonic() + self.remaining
+        self.require_time()
+        while not lock.acquire(timeout=_POLL_SECONDS):
+            if self.remaining <= 0 or time.monotonic() > deadline:
+                raise OutOfTime
         self._running_since = started = time.monotonic()
         try:
             yield
         finally:
             self._running_since = None
             self.spent += time.monotonic() - started
+            lock.release()

@@ -11,6 +11,11 @@ from amdtune.ops import OPS, Call, key_of
 _MULTIPLY_ADDS_PER_BYTE = 100  # about where a GPU's arithmetic takes as long as its memory traffic
 
 
+def rough_cost(call: Call) -> int:
+    """In bytes of memory traffic, before anything is timed."""
+    return max(OPS[call.op].work(*call.args) // _MULTIPLY_ADDS_PER_BYTE, sum(spec.nbytes for spec in call.tensors))
+
+
 class Batch(NamedTuple):
     """Calls that one worker takes in turn. Those that share a key are in one batch, so the key is raced once."""
 
@@ -23,8 +28,7 @@ class Queue:
         self._costs: Counter[tuple[Call, torch.device]] = Counter()
 
     def add(self, call: Call, device: torch.device, count: int = 1) -> None:
-        work = OPS[call.op].work(*call.args) // _MULTIPLY_ADDS_PER_BYTE
-        self._costs[call, device] += count * max(work, sum(spec.nbytes for spec in call.tensors))
+        self._costs[call, device] += count * rough_cost(call)
 
     def batches(self) -> list[Batch]:
         by_key: defaultdict[tuple[str, torch.device], list[Call]] = defaultdict(list)

@@ -1,6 +1,5 @@
 """Timing one run of a callable: on the host and on the device, with a cold cache."""
 
-import contextlib
 import time
 import timeit
 from collections.abc import Callable
@@ -8,7 +7,23 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-_GPU_FLUSH_BYTES = 2**28  # AMD's chips have up to 256 MB of cache behind L2
+from amdtune.tuning.devices import is_capturing as is_capturing
+from amdtune.tuning.devices import synchronize
+
+# MiB of cache behind L2, of which the driver says nothing, by the start of a chip's name. The first match counts.
+_LAST_LEVEL_MIB = {
+    "gfx90": 0,
+    "gfx9": 256,
+    "gfx1100": 96,
+    "gfx1151": 32,
+    "gfx115": 0,
+    "gfx11": 64,
+    "gfx12": 64,
+    "gfx": 128,
+}
+_BUSY_BYTES = 2**29  # reading so much keeps the fastest GPU busy for as long as a host needs to launch a call
+_MOST_PASSES = 6
+_QUICK_HOST = 5e-3  # seconds
 _CPU_FLUSH_BYTES = 2**26
 _CPU_STAYS_WARM = 2**20  # operands this small are still in cache when a model calls the op
 
@@ -31,6 +46,24 @@ def timer_for(device: torch.device, operand_bytes: int) -> Timer:
     return _gpu_timer(device) if device.type == "cuda" else _wall_timer(device, operand_bytes)
 
 
+def flush_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _CPU_FLUSH_BYTES
+    gpu = torch.cuda.get_device_properties(device)
+    chip = gpu.gcnArchName if torch.version.hip else ""
+    behind = next((mib for start, mib in _LAST_LEVEL_MIB.items() if chip.startswith(start)), 0)
+    return min(2**28, max(2**24, 2 * gpu.L2_cache_size + behind * 3 * 2**19))
+
+
+def time_once(device: torch.device, run: Callable[[], Any]) -> tuple[Any, float]:
+    """Its result, and the seconds from an idle device to an idle device."""
+    synchronize(device)
+    began = time.perf_counter()
+    result = run()
+    synchronize(device)
+    return result, time.perf_counter() - began
+
+
 def time_whole_call(run: Callable[[], Any]) -> tuple[Any, float]:
     """Its result, and the seconds until the GPU had finished it."""
     if torch.cuda.is_initialized():
@@ -42,29 +75,18 @@ def time_whole_call(run: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.perf_counter() - began
 
 
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.current_stream(device).synchronize()
-
-
 def _gpu_timer(device: torch.device) -> Timer:
-    filler = torch.empty(_GPU_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
+    filler = torch.empty(flush_bytes(device) // 4, dtype=torch.float32, device=device)
+    is_integrated = torch.cuda.get_device_properties(device).is_integrated
+    passes = 2 if is_integrated else min(_MOST_PASSES, -(-_BUSY_BYTES // filler.nbytes))
     start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
     stream = torch.accelerator.current_stream(device)
 
     def timer(run: Callable[[], object]) -> Timing:
-        # Reading leaves no dirty lines for `run` to write back. Two passes keep the device busy while the host
+        # Reading leaves no dirty lines for `run` to write back. Several passes keep the device busy while the host
         # launches `run`, so that the events enclose no idle time.
-        filler.sum()
-        filler.sum()
+        for _ in range(passes):
+            filler.sum()
         start.record(stream)
         began = time.perf_counter()
         run()
@@ -72,7 +94,9 @@ def _gpu_timer(device: torch.device) -> Timer:
         end.record(stream)
         end.synchronize()
         on_device = start.elapsed_time(end) / 1e3
-        if host > on_device / 2:  # it matters, and a host that has just waited is several times slower than a busy one
+        if on_device <= 0:  # HIP's events can say so, on Windows
+            on_device = time_once(device, run)[1]
+        if on_device / 2 < host < _QUICK_HOST:  # it matters, and a host that has just waited is several times slower
             host = min(host, *timeit.repeat(run, number=1, repeat=3))
             stream.synchronize()
         return Timing(host, on_device)

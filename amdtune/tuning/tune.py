@@ -2,46 +2,45 @@
 
 import contextlib
 import logging
-import os
-import sys
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from amdtune import _private
-from amdtune.backends import Candidate, explain
-from amdtune.cache import STOCK, Results, Trial, line_at, place_of
+from amdtune.backends import Candidate
+from amdtune.backends.failures import explain, is_out_of_memory
+from amdtune.cache import STOCK, Entry, Place, Results, Trial, line_at, place_of
 from amdtune.cache.attempts import Announce, Attempts, collect_epitaphs
-from amdtune.choice import is_miss
+from amdtune.cache.families import families_of
+from amdtune.choice import by_time, is_miss, judged
 from amdtune.ops import OPS, Args, Call
 from amdtune.policy import Policy
-from amdtune.tuning import timing
+from amdtune.tuning import memory, timing
 from amdtune.tuning.budget import Budget, OutOfTime
-from amdtune.tuning.entrants import Entrants, entrants, unmeasured
-from amdtune.tuning.queue import Queue
-from amdtune.tuning.race import Race, is_out_of_memory
+from amdtune.tuning.devices import on_device
+from amdtune.tuning.entrants import Entrants, Thrift, entrants, track_records, unmeasured
+from amdtune.tuning.progress import progress
+from amdtune.tuning.race import Race
 from amdtune.tuning.samples import random_args
+from amdtune.tuning.stock import Stock
 
 logger = logging.getLogger("amdtune")
 
-_QUIET_SECONDS = 2  # of tuning, before a terminal gets a progress line
-_MAX_SETBACKS = 3  # races of one key that a process may lose to a lack of memory, or every call would race again
+NO_ROOM = Trial(STOCK, STOCK, reason="its race does not fit in the memory that is free")
 
-# One race at a time in the process, on whichever device: two would compete for the interpreter and skew host times.
-_lock = threading.RLock()
+_MAX_SETBACKS = 3  # races of one key that a process may lose to its environment, or every call would race again
+_UNPROVEN = 1.1  # the track record of a candidate that has none
+
 _setbacks: Counter[tuple[Results, str]] = Counter()
 
 
-def _unlock_after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
+class Terms(NamedTuple):
+    """What sets a race apart from the usual one."""
 
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_unlock_after_fork)
+    hot: bool = False  # the call has earned a race for its size alone
+    stock_failed: bool = False  # on the user's own call
+    thrift: Thrift | None = None
 
 
 def tune(
@@ -51,38 +50,42 @@ def tune(
     budget: Budget,
     args: Args | None = None,
     announce: Announce | None = None,
+    terms: Terms = Terms(),  # noqa: B008
 ) -> list[Trial]:
     """Returns who is absent from the results, each with its reason. Whatever goes wrong in a race is such a reason.
 
     With no `args`, random ones stand in. With no `announce`, the candidate that runs is noted beside the results file.
     """
-    results, place = policy.results, place_of(call, device)
-    with _private.unobserved():
+    results, blind = policy.results, args is None
+    found = families_of(results).find(call, place_of(call, device))
+    place = found.own if terms.hot else found.home
+    with _private.unobserved(), memory.given_back(device):
+        if not memory.has_room_to_race(call, device):
+            return [NO_ROOM]
         try:
             args = args or random_args(OPS[call.op], call.args, device)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             return [_failure(error)]
-        stored, setbacks = results.entries.get(place), []
-        field = entrants(call, args, policy, stored)
-        if is_miss(stored) or field.self_tests or unmeasured(call, policy, stored, field.candidates):
-            with contextlib.suppress(OutOfTime), _turn(budget):
+        setbacks, field = [], entrants(call, args, policy, results.entries.get(place), terms.thrift)
+        if terms.stock_failed or is_due(field, policy, place):
+            with contextlib.suppress(OutOfTime), budget.turn():
                 for test in field.self_tests:  # they run while this race compiles
                     test.start()
-                setbacks = _race(call, args, policy, budget, field, announce)
-                if sum(test.wait(budget.remaining / 2) for test in field.self_tests if call.op in test.ops):
-                    field = entrants(call, args, policy, results.entries.get(place))
-                    setbacks = _race(call, args, policy, budget, field, announce)
+                setbacks = _race(call, args, blind, policy, budget, field, place, terms, announce)
+                if sum(test.wait(budget.remaining / 2) for test in field.self_tests if budget.is_waited_for):
+                    field = entrants(call, args, policy, results.entries.get(place), terms.thrift)
+                    setbacks = _race(call, args, blind, policy, budget, field, place, terms, announce)
+        del args
     left = unmeasured(call, policy, results.entries.get(place), field.candidates)
     return [*field.absent, *(Trial(*each.identity, reason="it was not reached") for each in left), *setbacks]
 
 
-def tune_all(queue: Queue, policy: Policy, budget: Budget) -> None:
-    """Here and now. A `Pool` does it in other processes."""
-    for calls, device in queue.batches():
-        for call in calls:
-            tune(call, device, policy, budget)
+def is_due(field: Entrants, policy: Policy, place: Place) -> bool:
+    results = policy.results
+    is_wanted = field.candidates or field.self_tests or is_miss(results.entries.get(place), policy)
+    return bool(is_wanted) and _setbacks[results, place[1]] < _MAX_SETBACKS
 
 
 def is_unfinished(absent: list[Trial]) -> bool:
@@ -90,31 +93,28 @@ def is_unfinished(absent: list[Trial]) -> bool:
     return any(trial.name and not trial.refused for trial in absent)
 
 
-@contextlib.contextmanager
-def _turn(budget: Budget) -> Iterator[None]:
-    lock = _lock
-    if not (budget.remaining > 0 and lock.acquire(timeout=min(max(budget.remaining, 0), threading.TIMEOUT_MAX))):
-        raise OutOfTime
-    try:
-        with budget.spending():
-            yield
-    finally:
-        lock.release()
-
-
 def _race(
-    call: Call, args: Args, policy: Policy, budget: Budget, field: Entrants, announce: Announce | None
+    call: Call,
+    args: Args,
+    blind: bool,
+    policy: Policy,
+    budget: Budget,
+    field: Entrants,
+    place: Place,
+    terms: Terms,
+    announce: Announce | None,
 ) -> list[Trial]:
     """Stores the trials, and returns the setbacks."""
-    device = args[0].device
-    results, place = policy.results, place_of(call, device)
+    device, results, (machine, key) = args[0].device, policy.results, place
     results.refresh()  # another thread or process may have run this race meanwhile
     collect_epitaphs(results)
-    stored, key = results.entries.get(place), place[1]
+    stored = results.entries.get(place)
     candidates = unmeasured(call, policy, stored, field.candidates)
-    if not (candidates or is_miss(stored)) or _setbacks[results, key] >= _MAX_SETBACKS:
+    if not (candidates or is_miss(stored, policy) or terms.stock_failed) or _setbacks[results, key] >= _MAX_SETBACKS:
         return []
-    with Attempts(results) as attempts, _progress(key, len(candidates), budget) as advance:
+    records = track_records(families_of(results).neighbours(call, machine))
+    candidates.sort(key=lambda each: 0 if each.one_of_many else records.get(each.identity, _UNPROVEN))
+    with Attempts(results) as attempts, progress(key, len(candidates), budget) as advance:
 
         def on_attempt(candidate: Candidate | None) -> None:
             epitaph = None
@@ -123,22 +123,44 @@ def _race(
                 epitaph = line_at(place, call, Trial(*candidate.identity, reason="the process died while it ran"))
             (announce or attempts.announce)(epitaph)
 
-        race = Race(call, args, policy, budget, on_attempt)
+        race = Race(call, args, policy, budget, on_attempt, Stock(call, policy, stored, terms.stock_failed))
         try:
-            with timing.on_device(device):
-                race.run(candidates, timing.timer_for(device, sum(spec.nbytes for spec in call.tensors)))
-        except OutOfTime:
-            pass
+            with on_device(device):
+                race.run(candidates, timing.timer_for(device, sum(spec.nbytes for spec in call.tensors)), blind)
         except Exception as error:
             race.setbacks.append(_failure(error))
-            logger.warning("could not tune %s: %s", key, explain(error))
+            logger.log(
+                logging.DEBUG if is_out_of_memory(error) else logging.WARNING,
+                "could not tune %s: %s",
+                key,
+                explain(error),
+            )
         finally:
-            _setbacks.update([(results, key)] * bool(race.setbacks))
-            if race.trials:
-                refusals = [t for t in field.absent if t.refused and not (stored and t.identity in stored.trials)]
-                results.add([line_at(place, call, *race.trials, *refusals, result=race.result)])
-                logger.info("tuned %s: %s", key, ", ".join(map(_in_brief, race.trials)))
+            _store(race, stored, field, place)
+    if budget.remaining > 0 and (race.setbacks or unmeasured(call, policy, results.entries.get(place), candidates)):
+        _setbacks[results, key] += 1
     return race.setbacks
+
+
+def _store(race: Race, stored: Entry | None, field: Entrants, place: Place) -> None:
+    stock, trials = race.stock, race.trials
+    if trials and stock.trial.reason and not stock.trial.refused and not _has_a_rescuer(race, stored):
+        logger.warning("stock's %s is at fault, and no candidate is right: %s", race.call.op, stock.trial.reason)
+        if not race.pacer.timings:  # it may run next time
+            race.setbacks.append(stock.trial)
+            trials = [trial for trial in trials if trial.backend != STOCK]
+    if trials:
+        refusals = [t for t in field.absent if t.refused and not (stored and t.identity in stored.trials)]
+        race.policy.results.add([line_at(place, race.call, *trials, *refusals, result=stock.result)])
+        logger.debug("tuned %s: %s", place[1], ", ".join(map(_in_brief, trials)))
+
+
+def _has_a_rescuer(race: Race, stored: Entry | None) -> bool:
+    assert race.stock.result is not None
+    tolerances = race.policy.tolerances_for(race.call, race.stock.result)
+    return bool(
+        by_time(judged(trial, tolerances) for trial in (*race.trials, *(stored.trials.values() if stored else ())))
+    )
 
 
 def _failure(error: BaseException) -> Trial:
@@ -147,15 +169,3 @@ def _failure(error: BaseException) -> Trial:
 
 def _in_brief(trial: Trial) -> str:
     return f"{trial.backend}/{trial.name} {f'{trial.time * 1e6:.1f} us' if trial.time else 'set aside'}"
-
-
-@contextlib.contextmanager
-def _progress(key: str, candidates: int, budget: Budget) -> Iterator[Callable[[], object]]:
-    """Yields what to call for each candidate. Off a terminal, progress goes to the log."""
-    if not (candidates and sys.stderr and sys.stderr.isatty()):
-        yield lambda: None
-        return
-    title = f"amdtune: tuning for {budget.spent:.0f} s, now {key[:60]}"
-    delay = max(0, _QUIET_SECONDS - budget.spent)
-    with tqdm(desc=title, total=candidates, leave=False, delay=delay, bar_format="{desc} {n}/{total}") as bar:
-        yield lambda: bar.update(bar.n < candidates)

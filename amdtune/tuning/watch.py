@@ -8,6 +8,7 @@ import torch
 from amdtune import _private
 from amdtune._private import aten
 from amdtune.tuning.conform import WrongResult
+from amdtune.tuning.memory import Peak
 
 _ALLOCATORS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 
@@ -15,11 +16,18 @@ _ALLOCATORS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, 
 class Watch(_private.QuietDispatchMode):
     """Fills fresh tensors with NaN, so that unwritten elements show, and stops a draw from torch's generator."""
 
+    def __init__(self, peak: Peak | None = None) -> None:
+        """`peak` is read before each operator, when all that the candidate has let go of is free."""
+        super().__init__()
+        self._peak = peak
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         seeded = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         if seeded and kwargs.get("generator") is None and not _draws_nothing(func, args):
             raise WrongResult("it draws random numbers")
+        if self._peak:
+            self._peak.read()
         out = func(*args, **kwargs)
         if getattr(func, "overloadpacket", None) in _ALLOCATORS and out.is_floating_point():
             out.fill_(math.nan)

@@ -227,14 +227,14 @@ def test_a_hundred_thousand_shapes_stay_within_the_budget_and_in_bounded_memory(
     clock = SimpleNamespace(monotonic=lambda: fakes.timings)  # each timing takes a second
     monkeypatch.setattr("amdtune.tuning.budget.time", clock)
     memory = torch.ones(100_000)
-    with pytest.warns(UserWarning, match="budget"), amdtune.tuned(budget=40) as scope:  # noqa: PT031
+    with pytest.warns(UserWarning, match="budget"), amdtune.tuned(budget=10) as scope:  # noqa: PT031
         for width in range(1, 100_001):
             F.silu(memory[:width])
         entry = stay.CURRENT.get()
         assert len(entry.counts) <= tally.MAX_DISTINCT_CALLS + 1
         kept = sum(len(alike) for pattern in entry.routes._patterns.values() for alike in pattern.routes.values())
         assert max(kept, len(entry.routes._by_key)) <= routes.MAX_ROUTES
-    assert fakes.timings == pytest.approx(40, abs=2)
+    assert fakes.timings == pytest.approx(10, abs=2)
     assert len(results.read_text().splitlines()) <= fakes.timings
     report = scope.report()
     assert len(report.rows) == tally.MAX_DISTINCT_CALLS

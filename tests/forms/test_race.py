@@ -177,3 +177,64 @@ def test_a_new_form_is_one_class(fakes, whole_calls):
     torch.testing.assert_close(results, [F.linear(x, w)] * 12)
     assert amdtune.report(function).whole_calls[0].form == "remembering"
     assert len(runs) == 4  # the first call, one to get ready, and two of stock
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_view_of_a_convolutions_result_works_and_is_still_a_view(monkeypatch, intercept, inference):
+    monkeypatch.setattr("amdtune.forms.block._channels_last_pays", {})
+    conv, image = nn.Conv2d(4, 8, 3), torch.randn(2, 4, 12, 12)
+
+    def run():
+        maps, other = conv(image), conv(image)
+        rows = maps.view(maps.size(0), -1)
+        if intercept == "function":
+            rows.mul_(2)
+        return maps, rows, other[:, :4].view(2, -1), conv(image).view_as(rows)
+
+    with torch.inference_mode(inference), torch.no_grad():
+        with amdtune.tuned(keep_strides=False, intercept=intercept):
+            assert conv(image).stride(1) == 1
+            results = run()
+            with pytest.raises(RuntimeError, match="invalid for input"):
+                conv(image).view(7, -1)
+        torch.testing.assert_close(results, run())
+
+
+def test_every_form_returns_the_layout_that_the_caller_gave(fakes, whole_calls):
+    whole_calls.update(stock=1, intercept=1, channels_last=0.5)
+    model, image = amdtune.tuned(convnet(), keep_strides=False), torch.randn(2, 4, 12, 12)
+    assert all(model(image).is_contiguous() for _ in range(12))
+    assert amdtune.report(model).whole_calls[0].form == "intercept+channels_last"
+
+
+@pytest.mark.parametrize("kind", ["lambdas", "closures", "models"])
+def test_two_callables_of_one_name_get_their_own_verdicts(fakes, whole_calls, kind):
+    fakes.add()
+    layer = nn.Linear(8, 6)
+    host_bound, lean = {
+        "lambdas": [
+            lambda x: F.linear(x, w).neg(),
+            lambda x: F.linear(x, w).abs(),
+        ],
+        "closures": [lambda x, n=n: [F.linear(x, w), *map(torch.neg, [x] * n)] for n in (100, 0)],
+        "models": [nn.Sequential(layer, *[nn.Tanh()] * n) for n in (100, 0)],
+    }[kind]
+    for target, seconds, form in [(host_bound, 2, "stock"), (lean, 0.5, "intercept")]:
+        whole_calls.update(stock=1, intercept=seconds)
+        decorated = amdtune.tuned(target)
+        for _ in range(12):
+            decorated(x)
+        assert amdtune.report(decorated).whole_calls[0].form == form
+
+
+def test_a_verdict_made_with_no_budget_left_is_not_stored(fakes, whole_calls, results):
+    fakes.add()
+    whole_calls.update(stock=1, intercept=2)
+    scope = amdtune.tuned()
+    render = scope(lambda rows: F.linear(x[:rows], w))
+    render(1)
+    scope.budget.spent = scope.budget.seconds
+    with pytest.warns(UserWarning, match="budget"):  # noqa: PT031
+        for _ in range(20):
+            render(2)
+    assert (amdtune.report(render).whole_calls[0].form, "verdict" in results.read_text()) == ("stock", False)

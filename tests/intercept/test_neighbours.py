@@ -1,6 +1,7 @@
 """A scope beside the rest of PyTorch: compilers, tracers, transforms, subclasses and training."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -187,19 +188,78 @@ def test_a_call_that_needs_a_gradient_never_loses_it(raw, intercept, reentrant):
 
 
 @pytest.mark.filterwarnings("ignore:.*nested")
-def test_transformer_layers_are_tuned_and_only_padded_positions_change(fakes):
+def test_transformer_layers_answer_as_stock_does_and_are_tuned_where_that_changes_nothing(fakes, intercept):
     fakes.add(), fakes.add("scaled_dot_product_attention")
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
     tokens, padding = torch.randn(2, 5, 16), torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
+    nested = torch.nested.nested_tensor([tokens[0], tokens[1, :3]])
+
+    def run(model=encoder):
+        return model(tokens, src_key_padding_mask=padding), encoder.layers[0](nested).to_padded_tensor(0)
+
     with torch.no_grad():
-        expected = encoder(tokens, src_key_padding_mask=padding)
+        expected, plain = run(), encoder(tokens)
+        decorated = amdtune.tuned(copy.deepcopy(encoder), intercept=intercept)
+        for program in (partial(run, decorated), amdtune.tuned(run, intercept=intercept)):
+            torch.testing.assert_close([program() for _ in range(14)], [expected] * 14)
+        with amdtune.tuned(intercept=intercept):
+            torch.testing.assert_close([run() for _ in range(14)], [expected] * 14)
         with amdtune.tuned() as scope:
-            result = encoder(tokens, src_key_padding_mask=padding)
-        with amdtune.tuned(intercept="dispatch"):
-            torch.testing.assert_close(encoder(tokens, src_key_padding_mask=padding), expected)
-    torch.testing.assert_close(result[~padding], expected[~padding])
+            torch.testing.assert_close(encoder(tokens), plain)
     winners = {(row.op, row.shapes[1]) for row in scope.report().rows if row.backend == "fake"}
     assert winners >= {("linear", (48, 16)), ("scaled_dot_product_attention", (2, 2, 5, 8))}
+    assert "_compiled_call_impl" not in vars(nn.TransformerEncoder)
+
+
+def through_an_alias(operator, holder):
+    """A caller of an operator, whose names are all those of the public functions."""
+    layer_norm = scaled_dot_product_attention = operator
+    holder.layer_norm = operator
+    return [
+        lambda *args: (layer_norm(*args), F.layer_norm)[0],
+        lambda *args: (scaled_dot_product_attention(*args), F.scaled_dot_product_attention)[0],
+        lambda *args: (holder.layer_norm(*args), F.layer_norm, F.scaled_dot_product_attention)[0],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("op", "operator", "args"),
+    [
+        ("layer_norm", torch.native_layer_norm, (torch.randn(8, 16), [16], None, None, 1e-5)),
+        ("layer_norm", torch.ops.aten.native_layer_norm, (torch.randn(8, 16), [16], None, None, 1e-5)),
+        (
+            "scaled_dot_product_attention",
+            torch._scaled_dot_product_flash_attention_for_cpu,
+            torch.randn(3, 1, 2, 8, 16),
+        ),
+    ],
+)
+def test_a_caller_of_a_native_operator_gets_all_its_results_whatever_its_names(fakes, op, operator, args):
+    fakes.add(op)
+    for caller in through_an_alias(operator, nn.Module()):
+        with torch.no_grad(), amdtune.tuned(intercept="dispatch"):
+            results = [caller(*args), caller(*args)]
+        torch.testing.assert_close(results, [operator(*args)] * 2)
+
+
+def test_a_weight_of_a_subclass_can_be_unpacked_to_a_plain_tensor(fakes, intercept):
+    class Packed(torch.Tensor):
+        def __new__(cls, data, *, scale):
+            return super().__new__(cls, data)
+
+        def __init__(self, data, *, scale):
+            self.scale = scale
+
+    weight, rows = Packed(torch.randint(-8, 8, (8, 16), dtype=torch.int8), scale=0.5), torch.randn(4, 16)
+    fakes.add()
+
+    def layer():
+        return F.linear(rows, torch.Tensor(weight.float() * weight.scale)), F.linear(rows, weight.float())
+
+    with amdtune.tuned(intercept=intercept):
+        results = layer()
+    assert list(map(type, results)) == [torch.Tensor, Packed]
+    torch.testing.assert_close(results, layer())
 
 
 def test_training_reaches_the_same_loss_with_forward_and_backward_raced(fakes, device, however_small):

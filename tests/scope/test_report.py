@@ -1,6 +1,8 @@
 """What reports say."""
 
+import math
 import re
+import time
 
 import pytest
 import torch
@@ -57,7 +59,7 @@ def test_the_report_tells_how_sure_it_is_of_the_slower_side(monkeypatch, kernel_
     winner = Trial("fake", "a", time=seconds, device_time=seconds, stock_time=stock_ms / 1e3)
     tally.add_choices([(Choice(call, FASTEST, winner), 1)])
     tally.add_time(function_calls=1, dispatch_calls=0, seconds=10e-3, warm=False)
-    assert re.findall("is host-bound|may be a net loss|hidden behind", str(report_of(tally, []))) == [says]
+    assert re.findall("is host-bound|may be a net loss|hidden behind", str(report_of(tally))) == [says]
 
 
 def test_the_report_says_why_a_call_is_untuned():
@@ -66,3 +68,19 @@ def test_the_report_says_why_a_call_is_untuned():
     assert only_row(scope).backend is None
     assert "needs a gradient" in str(scope.report())
     assert "saw no call" in str(amdtune.tuned().report())
+
+
+def test_the_report_gives_the_wait_and_the_runs_that_repay_it(fakes):
+    delays = [1.2]
+    fakes.add(fn=lambda *args: time.sleep(delays.pop() if delays else 0) or F.linear(*args))
+    scope = amdtune.tuned(backends=["fake"])
+    for _ in range(4):
+        with scope:
+            F.linear(x, w)
+    report = scope.report()
+    assert amdtune.report().time_tuning >= report.time_tuning >= 1.2
+    runs = math.ceil(report.time_tuning / (report.net_time_saved / 4))
+    assert f"Calls waited {report.time_tuning:.2f} s for tuning. About {runs} runs repay that." in str(report)
+    with amdtune.tuned(backends=["fake"]) as scope:
+        F.linear(x, w)
+    assert scope.report().time_tuning == 0

@@ -18,10 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import amdtune
 from amdtune import _private
 from amdtune.backends import Candidate, registry
-from amdtune.cache import results_at
+from amdtune.backends.failures import explain
+from amdtune.cache import line_at, results_at
 from amdtune.ops import OPS
 from amdtune.ops.switches import DETERMINISTIC
-from amdtune.tuning import tune as tuning
 from amdtune.tuning.timing import Timing
 from tests.fakes import only_row, trial_of
 
@@ -125,7 +125,7 @@ SWITCHES = {
     for device_type in ("cpu", "cuda")
     for dtype in (torch.float16, torch.bfloat16, torch.float32)
     for switch in (DETERMINISTIC, *op.switches(device_type, dtype))
-    if isinstance(switch.default, bool)
+    if isinstance(switch.default, bool) and switch.peek and (switch.name != "tunableop" or torch.cuda.is_available())
 }
 
 
@@ -183,14 +183,14 @@ def test_no_worse_than_stock_is_admitted_at_any_tolerance(fakes):
     assert tune(tolerance=1e-30).backend == "fake"
 
 
-def test_a_wrong_stock_is_named_and_excuses_nobody(fakes, monkeypatch, caplog):
+def test_a_wrong_stock_is_named_and_excuses_nobody(fakes, monkeypatch):
     attention = OPS["scaled_dot_product_attention"]
     fakes.add(attention.name, name="right")
     fakes.add(attention.name, lambda q, *_: q * 0, cost=0.1)
     monkeypatch.setattr(attention, "stock", lambda q, *_: q * 9)
     q = torch.randn(1, 2, 8, 16)
-    assert tune(q, q, q, op=F.scaled_dot_product_attention, backends=["fake"]).candidate == "right"
-    assert "stock's scaled_dot_product_attention is off by" in caplog.text
+    with pytest.warns(UserWarning, match="scaled_dot_product_attention, as stock is set aside: it is off by"):
+        assert tune(q, q, q, op=F.scaled_dot_product_attention, backends=["fake"]).candidate == "right"
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_clear_losers_are_dropped_early_and_finalists_alternate(fakes):
     for name in "ab":
         fakes.add(fn=lambda *args, name=name: order.append(name) or F.linear(*args))
     tune()
-    assert loser.calls == 4  # three for the checks, and one timed
+    assert loser.calls == 2  # one for the check, and one timed
     assert max(len(list(run)) for _, run in itertools.groupby(order[-25:-1])) <= 2
 
 
@@ -245,7 +245,7 @@ def test_token_counts_share_buckets_and_are_asked_again(fakes, results):
     with amdtune.tuned(backends=["fake"]) as scope:
         for rows in range(1, 501):
             F.linear(torch.ones(rows, 8), w[:4, :8])
-    assert len(results_at(results).entries) == 16 + 5
+    assert len(results_at(results).entries) == 16 + 3
     assert [row.shapes[0][0] for row in scope.report().rows if row.backend != "fake"] == [100]
     assert fake.calls < 500 + 21 * 25
 
@@ -275,7 +275,7 @@ def test_rivals_compile_side_by_side_for_both_sizes(fakes, results, monkeypatch)
     monkeypatch.setattr(registry, "offers", lambda backend, *_: (rivals if backend == "fake" else [], None))
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     row = tune(backends=["fake"])
-    assert rows_built == [40, 40, 63, 63, 40]  # the last is the winner's, for dispatch
+    assert rows_built == [40, 40, 39, 39, 40]  # the last is the winner's, for dispatch
     assert all(trial_of(row, rival.name).time for rival in rivals)
 
 
@@ -284,7 +284,7 @@ def test_attention_lengths_share_buckets(fakes, results):
         for length in range(17, 81):
             cache = torch.ones(1, 2, length, 8)
             F.scaled_dot_product_attention(cache[:, :, :1].clone(), cache, cache)
-    assert len(results_at(results).entries) == 3
+    assert len(results_at(results).entries) == 2
 
 
 def test_a_size_that_stock_rejects_is_not_served_by_its_bucket(fakes):
@@ -406,9 +406,9 @@ def test_progress_goes_to_a_terminal_and_to_the_log(fakes, monkeypatch, caplog, 
     stderr = io.StringIO()
     stderr.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stderr)
-    monkeypatch.setattr(tuning, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("amdtune.tuning.progress._QUIET_SECONDS", 0)
     fakes.add()
-    with caplog.at_level(logging.INFO, "amdtune"):
+    with caplog.at_level(logging.DEBUG, "amdtune"):
         tune()
     assert ("amdtune: tuning" in stderr.getvalue()) == terminal
     assert "fake/fake0 500.0 us" in caplog.text
@@ -441,3 +441,33 @@ def test_plug_ins_load_through_their_entry_points(tmp_path):
         print(row.backend, [trial.reason for trial in row.trials if trial.backend == "broken"])
     """
     assert run_python(code, tmp_path).startswith('acme ["its plug-in failed to load: ModuleNotFoundError')
+
+
+@pytest.mark.parametrize(
+    "error",
+    [RuntimeError("Failed to find C compiler."), OSError(28, "No space left on device"), ImportError("libx.so")],
+)
+def test_a_fault_of_the_environment_is_no_verdict_even_in_an_old_file(fakes, results, error):
+    fake = fakes.add(fn=raising(error), name="needy")
+    assert tune().backend != "fake"
+    assert "needy" not in results.read_text()
+    ((place, entry),) = results_at(results).entries.items()
+    results_at(results).add([line_at(place, entry.call, amdtune.Trial("fake", "needy", reason=explain(error)))])
+    fake.fn = F.linear
+    assert tune().candidate == "needy"
+
+
+def test_what_won_for_a_neighbour_is_tried_first(fakes):
+    order = []
+    for name, cost in [("loser", 3), ("second", 0.8), ("winner", 0.2)]:
+        fakes.add(fn=lambda *args, name=name: order.append(name) or F.linear(*args), name=name, cost=cost)
+    tune()
+    order.clear()
+    tune(x, w[:20], b[:20])
+    assert list(dict.fromkeys(order)) == ["winner", "second", "loser"]
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.neg_, lambda x: x.copy_(x.flip(0)), lambda x: x.copy_(x.flip(1))])
+def test_a_change_to_an_input_that_keeps_its_sum_of_bits_is_noticed(fakes, change):
+    fakes.add(fn=lambda x, *rest: (F.linear(x, *rest), change(x))[0], name="meddler")
+    assert "changed an input" in trial_of(tune(x.double(), w.double()), "meddler").reason

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 import torch
 
 from amdtune import _private
-from amdtune.backends.candidate import Candidate, explain
+from amdtune.backends.candidate import Candidate
+from amdtune.backends.failures import explain
 from amdtune.kernels.chip import Chip, amd_chip, chip_of
 from amdtune.ops import Args
 

@@ -11,13 +11,14 @@ import triton
 from amdtune import _private
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
+from amdtune.backends.torch import dnn
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import activation, attention, channel_norm, conv, gemm, resample, row_norm
 from amdtune.kernels.triton.launch import Schedule
 from amdtune.kernels.triton.library_conv import LibraryConv
 from amdtune.kernels.views import as_planes, is_vector
 from amdtune.ops import Args, TensorSpec
-from amdtune.ops.switches import ATTENTION
+from amdtune.ops.switches import SDP_KERNELS
 
 VERSION = f"{triton.__version__}+{source_version('triton')}"
 
@@ -91,7 +92,9 @@ def _library_refusal(to_channels_last: bool, *specs: Any) -> str | None:
         return None if bias else "there is no bias"
     if x.ndim == 3 or as_planes(x) is None or (x.strides[1] == 1 and weight.strides[1] == 1):
         return "the operands are 1-D, have gaps, or are channels-last already"
-    return None if torch.backends.cudnn.enabled else "MIOpen and cuDNN are switched off"
+    if not torch.backends.cudnn.enabled:
+        return "MIOpen and cuDNN are switched off"
+    return dnn.why_one_layout(torch.device("cuda"), x.ndim) or dnn.why_search(torch.device("cuda"))
 
 
 def _library_offer(name: str, to_channels_last: bool) -> Offer:
@@ -104,7 +107,7 @@ def _library_offer(name: str, to_channels_last: bool) -> Offer:
 
 
 def _attention_refusal(*specs: Any) -> str | None:
-    if not all(switch.read() for switch in ATTENTION):
+    if not all(switch.read() for switch in SDP_KERNELS):
         return "`sdpa_kernel` has chosen among the kernels"
     return attention.Problem(*specs).refusal()
 

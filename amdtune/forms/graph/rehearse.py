@@ -5,27 +5,29 @@ from collections.abc import Collection
 import torch
 
 from amdtune import _private
+from amdtune.backends.failures import is_out_of_memory
 from amdtune.cache import place_of
+from amdtune.cache.families import families_of
 from amdtune.choice import is_miss
 from amdtune.intercept.stay import Stay, outside_scopes
 from amdtune.intercept.winner import run_best
 from amdtune.ops import OPS, Call
-from amdtune.tuning import Queue
-from amdtune.tuning.race import is_out_of_memory
+from amdtune.tuning import Queue, later
 from amdtune.tuning.samples import random_args
-from amdtune.tuning.tune import tune_all
 
 
 def rehearse(calls: Collection[Call], device: torch.device, stay: Stay) -> bool:
     """Returns whether another capture would now hold a winner more."""
     routes, queue, gains = stay.routes, Queue(), False
+    families = families_of(routes.results)
     for call in calls if routes.policy.tunes else ():
-        queue.add(call, device)
+        if not families.find(call, place_of(call, device)).is_borrowed:
+            queue.add(call, device)
     with outside_scopes(), _private.unobserved():
-        tune_all(queue, routes.policy, stay.budget)
+        later.tune_when_allowed(queue, routes.policy, stay.budget)
         for call in calls:
             place = place_of(call, device)
-            if (stored := routes.results.entries.get(place)) is None or is_miss(stored):
+            if (stored := families.find(call, place).entry) is None or is_miss(stored, routes.policy):
                 continue
             try:
                 served = run_best(call, random_args(OPS[call.op], call.args, device), routes.policy, stored)

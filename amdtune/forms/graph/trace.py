@@ -16,7 +16,7 @@ from amdtune.forms.graph.state import State
 
 _LOGGING = ("logging.", "warnings.", "_py_warnings.")
 _UNFOLLOWED = ("amdtune.", "importlib.", "triton.", *_LOGGING)
-_PASSES_CALLS_ON = ("amdtune.forms.", "amdtune.scope.", "amdtune._private.")
+_PASSES_CALLS_ON = ("amdtune.forms.", "amdtune.scope.", "amdtune.intercept.enter.", "amdtune._private.")
 _GENERATED = "<amdtune"  # the file name of code that we write at run time
 _HANDLERS = ("__torch_function__", "__torch_dispatch__")
 _LIBRARIES_WITH_SETTINGS = ("os.", "torch.nn.modules.")  # the environment, and global hooks

@@ -14,6 +14,7 @@ import torch
 from filelock import FileLock
 
 from amdtune.backends import Candidate, explain, own_kernels, registry
+from amdtune.backends.failures import is_out_of_memory
 from amdtune.backends.native import family_of
 from amdtune.cache import STOCK, Line, Trial, line_at, machine_of
 from amdtune.cache.attempts import Announce
@@ -24,12 +25,13 @@ from amdtune.ops import OPS, Args, Call, describe
 from amdtune.ops.cases import Case, cases
 from amdtune.policy import Policy
 from amdtune.tuning.budget import Budget
+from amdtune.tuning.devices import on_device
 from amdtune.tuning.pool import Pool
 from amdtune.tuning.queue import Batch, Queue
-from amdtune.tuning.race import Race, is_out_of_memory
+from amdtune.tuning.race import Race
 from amdtune.tuning.samples import random_args
 from amdtune.tuning.selftest.findings import Findings, save
-from amdtune.tuning.timing import on_device
+from amdtune.tuning.stock import Stock
 from amdtune.tuning.worker import Progress
 
 STALL_SECONDS = 3600.0  # with no progress. One of aiter's modules can take most of that to build on a small host
@@ -128,10 +130,13 @@ def _trials(
 
     try:
         args = random_args(op, call.args, device)
-        race = Race(describe(op, args), args, policy, Budget(), on_attempt)
-        race.make_samples()
+        here = describe(op, args)
+        race = Race(here, args, policy, Budget(), on_attempt, Stock(here, policy, None, failed_the_user=False))
+        sample = race.draw(call.args)
     except (RuntimeError, ValueError) as error:  # stock has no kernel for it here, so it is never tuned
         _raise_if_out_of_memory(error)
+        return []
+    if not race.stock.may_run:
         return []
     announce(Trial(backend, ""))  # what fails now is no single family's fault, and ends the test
     try:
@@ -141,9 +146,9 @@ def _trials(
         return [Trial(backend, "", reason=explain(error))]
     announce(None)
     race.run_untimed(candidates)
-    if race.setbacks:
-        raise MemoryError(race.setbacks[0].reason)
-    return [judged(trial, policy.tolerances_for(race.call, race.random.result)) for trial in race.trials]
+    for setback in race.setbacks:
+        _raise_if_out_of_memory(RuntimeError(setback.reason))
+    return [judged(trial, policy.tolerances_for(race.call, sample.result)) for trial in (*race.trials, *race.setbacks)]
 
 
 def _candidates(backend: str, op: str, args: Args, quick: bool, crashed: Collection[str]) -> list[Candidate]:

@@ -1,0 +1,53 @@
+"""How long a verdict holds. It rests on the choices of the calls inside, and some of those are not final."""
+
+import math
+
+from amdtune.intercept.routes import Expiry
+from amdtune.intercept.stay import Stay
+from amdtune.tuning import Budget
+from amdtune.tuning.rent import Rent
+from amdtune.tuning.waiting import Waiting
+
+_FEWEST_CALLS = 16
+
+
+class Lease:
+    def __init__(self) -> None:
+        self.expected: set[Waiting] = set()  # races that will come by themselves
+        self._doubts: set[Expiry] = set()  # races that need more budget or memory
+        self._rents: dict[Rent, int] = {}  # with their hits in one whole call
+        self._calls_allowed = self.calls_left = math.inf
+
+    @property
+    def is_provisional(self) -> bool:
+        return bool(self.expected or self._doubts)
+
+    def note(self, stay: Stay) -> bool:
+        """Returns whether the choices that ran in this stay are still those that would run."""
+        are_current = True
+        for route, calls in stay.counts.items():
+            if isinstance(expiry := route.expires, Rent):
+                self._rents[expiry] = calls
+                are_current &= not (expiry.is_paid and stay.budget.remaining > 0)
+            elif isinstance(expiry, Waiting) and expiry.done:
+                are_current = False
+            elif isinstance(expiry, Waiting) and expiry.is_expected:
+                self.expected.add(expiry)
+            elif expiry is not None:
+                self._doubts.add(expiry)
+        return are_current
+
+    def collect_rents(self) -> None:
+        """For a form that intercepts nothing, so that no hit is counted. It ends when a call has earned its race."""
+        calls = [(rent.hits_to_pay - rent.hits) / hits for rent, hits in self._rents.items()]
+        self._calls_allowed = self.calls_left = max(_FEWEST_CALLS, min(calls, default=math.inf))
+
+    def has_lapsed(self, budget: Budget) -> bool:
+        self.calls_left -= 1
+        if self.calls_left < 0 and budget.remaining > 0:
+            for rent, hits in self._rents.items():
+                rent.hits += math.ceil(hits * self._calls_allowed)
+            return True
+        if self.expected:
+            return not any(each.is_expected for each in self.expected)
+        return any(expires(budget) for expires in self._doubts)

@@ -1,0 +1,101 @@
+"""A `with` block has no whole call of its own, so the outermost modules that it calls each get a verdict.
+
+A module is found on the stack, during its first call. While any block is open, the calls of those that were found
+are diverted to here.
+"""
+
+import functools
+import weakref
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from amdtune import _private
+from amdtune.forms.arguments import Arguments
+from amdtune.forms.form import Function
+from amdtune.forms.stock import Stock
+from amdtune.forms.whole_calls import WholeCalls, running
+from amdtune.intercept import layout
+from amdtune.intercept.enter import call_module, step_aside
+from amdtune.intercept.miss import catch_up
+from amdtune.intercept.stay import CURRENT, Stay, tallying
+from amdtune.policy import Policy
+
+_AS_AROUND = Policy(keep_strides=True, graph=False)  # the block itself weighs channels-last
+
+
+class _Known(NamedTuple):
+    module: weakref.ref[nn.Module]
+    whole_calls: WholeCalls | None  # None if it is to be intercepted as any other code
+    has_images: bool
+
+
+_known: dict[int, _Known] = {}
+_blocks: set[Stay] = set()  # that are open
+
+
+def watch(stay: Stay, frame: int) -> None:
+    """`frame` is the id of the one that has the block."""
+    if stay.kind and stay.policy.on_miss not in ("record", "error"):
+        stay.is_in_whole_call = functools.partial(_find_module, frame)
+        stay.after_leaving.insert(0, _unwatch)
+        with tallying:
+            if not _blocks:
+                _private.divert_calls(_modules(), _diversion)
+            _blocks.add(stay)
+
+
+def _unwatch(stay: Stay) -> None:
+    with tallying:
+        _blocks.discard(stay)
+        if not _blocks:
+            _private.undivert_calls(_modules(), _diversion)
+
+
+def _modules() -> list[nn.Module]:
+    return [module for known in list(_known.values()) if known.whole_calls and (module := known.module()) is not None]
+
+
+def _find_module(frame: int) -> bool:
+    if (module := _private.outermost_module(frame)) is None:
+        return False
+    if id(module) not in _known:
+        parts = list(module.modules())
+        # A single layer costs less to intercept than to step aside from. Compiled code would compile twice.
+        is_worth_it = len(parts) > 1 and not any(_private.is_compiled(type(part)) for part in parts)
+        has_images = any(isinstance(part, (nn.Conv2d, nn.Conv3d)) for part in parts)
+        weakref.finalize(module, _known.pop, id(module), None)
+        with tallying:
+            _known[id(module)] = _Known(weakref.ref(module), WholeCalls() if is_worth_it else None, has_images)
+            _private.divert_calls([module] if is_worth_it and _blocks else [], _diversion)
+    return _known[id(module)].whole_calls is not None
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    stay, known = CURRENT.get(), _known.get(id(module))
+    if stay is None or stay not in _blocks or not (known and known.whole_calls):
+        return call_module(module, *args, **kwargs)
+    catch_up(stay)
+    function, args = _function_for(type(module).__qualname__), (module, *args)
+    with _private.without_function_modes():
+        arguments = Arguments(args, kwargs)
+        flows = stay.routes.policy.keep_strides is False
+        stays_in_flow = flows and (known.has_images or any(map(layout.is_channels_last, arguments.tensors)))
+        race = known.whole_calls.settled(function, arguments, stay.policy)
+    if stays_in_flow:
+        return call_module(*args, **kwargs)
+    if race is None or not isinstance(race.winner, Stock):
+        return known.whole_calls.call(stay.guest(_AS_AROUND), function, args, kwargs)
+    for tally in stay.tallies:
+        tally.races[race] = None
+    return running(step_aside, stay, _private.call_undiverted, args, kwargs)
+
+
+@functools.cache
+def _function_for(name: str) -> Function:
+    function = functools.partial(_private.call_undiverted)
+    vars(function)["__qualname__"] = f"{name}.forward"
+    return function
+
+
+_diversion = _private.diversion(_call)

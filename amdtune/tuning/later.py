@@ -1,0 +1,169 @@
+"""The process's queue of calls that wait for a race, and the thread that works through it while the program is idle."""
+
+import atexit
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Hashable
+
+import torch
+
+from amdtune.backends.failures import explain
+from amdtune.cache import place_of
+from amdtune.cache.families import families_of
+from amdtune.choice import is_miss
+from amdtune.ops import OPS
+from amdtune.ops.base import switched, switches_of
+from amdtune.ops.spec import DTYPES
+from amdtune.policy import Policy
+from amdtune.tuning import memory
+from amdtune.tuning.budget import Budget
+from amdtune.tuning.idle import PROGRAM, QUIET_SECONDS, TUNER, Pause
+from amdtune.tuning.queue import Queue, rough_cost
+from amdtune.tuning.tune import NO_ROOM, Terms, is_unfinished, tune
+from amdtune.tuning.waiting import Waiting
+
+logger = logging.getLogger("amdtune")
+
+_MOST_WAITING = 4096
+_EXIT_PATIENCE = 10  # seconds
+
+_queue: dict[Hashable, Waiting] = {}
+_tuner: threading.Thread | None = None
+_starting = threading.Lock()
+_exiting = False
+
+
+def add(new: Waiting) -> Waiting:
+    """Returns the one that stands for this call in the queue."""
+    global _tuner
+    if len(_queue) >= _MOST_WAITING:
+        _finish(min(list(_queue.values()), key=_stake))
+    each = _queue.setdefault(_name(new), new)
+    each.hot |= new.hot
+    each.budget = new.budget
+    if new.policy.on_miss == "later":
+        PROGRAM.threads.add(threading.get_ident())
+        with _starting, contextlib.suppress(RuntimeError):  # no thread starts at exit
+            if _tuner is None:
+                (thread := threading.Thread(target=_tune_in_pauses, name=TUNER, daemon=True)).start()
+                _tuner = thread
+    return each
+
+
+def tune_when_allowed(queue: Queue, policy: Policy, budget: Budget) -> None:
+    """Here and now, unless the policy is that no call waits."""
+    for calls, device in queue.batches():
+        for call in calls:
+            if policy.on_miss == "later":
+                add(Waiting(call, device, policy, budget))
+            else:
+                tune(call, device, policy, budget)
+
+
+def work_through(budget: Budget) -> int:
+    """On this thread. Returns how many calls are left."""
+    for each in _by_stake():
+        if budget.remaining > 0:
+            _tune(each, budget)
+    for each in _by_stake():
+        if _can_borrow(each):
+            _finish(each)
+    return len(_queue)
+
+
+def _name(each: Waiting) -> Hashable:
+    return each.call, each.device, each.policy
+
+
+def _stake(each: Waiting) -> int:
+    return each.hits * rough_cost(each.call)
+
+
+def _by_stake() -> list[Waiting]:
+    return sorted(_queue.copy().values(), key=_stake, reverse=True)
+
+
+def _finish(each: Waiting) -> None:
+    each.done = True
+    _queue.pop(_name(each), None)
+
+
+def _can_borrow(each: Waiting) -> bool:
+    """From a race that has ended since it was queued."""
+    found = families_of(each.policy.results).find(each.call, place_of(each.call, each.device))
+    return each.was_a_miss and not each.hot and found.is_borrowed and not is_miss(found.entry, each.policy)
+
+
+def _tune(each: Waiting, budget: Budget) -> None:
+    call, device = each.call, each.device
+    if each.done or _can_borrow(each):
+        _finish(each)
+    elif switched(switches_of(OPS[call.op], device.type, DTYPES[call.tensors[0].dtype])) != call.switches:
+        each.passed_over = True  # they are the whole process's, and not ours to flip
+    elif NO_ROOM in (absent := tune(call, device, each.policy, budget, terms=Terms(each.hot))):
+        each.passed_over = True
+    elif budget.remaining > 0 or not (is_unfinished(absent) or _is_a_miss(each)):
+        _finish(each)
+
+
+def _is_a_miss(each: Waiting) -> bool:
+    found = families_of(each.policy.results).find(each.call, place_of(each.call, each.device))
+    return found.is_borrowed or is_miss(found.entry, each.policy)
+
+
+def _tune_in_pauses() -> None:
+    global _tuner
+    while not _exiting:
+        with _starting:
+            if not _for_pauses():
+                _tuner = None
+                return
+        if (pause := Pause.wait()) is None:
+            continue
+        for each in _for_pauses():
+            if not (pause.is_over or _exiting):
+                _tune_in(pause, each)
+        while not pause.is_over and _for_pauses():  # what was passed over waits for a change
+            time.sleep(QUIET_SECONDS)
+
+
+def _for_pauses() -> list[Waiting]:
+    return [each for each in _by_stake() if each.policy.on_miss == "later" and each.budget.remaining > 0]
+
+
+def _tune_in(pause: Pause, each: Waiting) -> None:
+    device = each.device
+    try:
+        if device.type == "cuda":
+            torch.cuda.default_stream(device).synchronize()  # the program may have left work behind
+        is_tight = memory.could_starve_the_program(memory.needed_to_race(each.call, device), device)
+        with PROGRAM.memory if is_tight else contextlib.nullcontext(), pause.drawing_on(each.budget):
+            if not pause.is_over:
+                _tune(each, pause)
+    except Exception as error:
+        logger.warning("could not tune %s: %s", each.call.op, explain(error))
+        _finish(each)
+
+
+@atexit.register
+def _stop() -> None:
+    """A thread that is killed in a kernel can take the process with it, and its candidate would get the blame."""
+    global _exiting
+    _exiting = PROGRAM.is_active = True
+    if tuner := _tuner:
+        tuner.join(_EXIT_PATIENCE)
+
+
+def _after_fork() -> None:
+    global _tuner, _starting
+    _tuner, _starting = None, threading.Lock()
+    _queue.clear()
+    PROGRAM.memory, PROGRAM.threads = threading.Lock(), set()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,47 @@
+"""A call whose race is put off: until the end of a whole call, until the program is idle, or until there is memory."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from amdtune.backends import Candidate
+from amdtune.ops import Call, TensorSpec
+from amdtune.policy import Policy
+from amdtune.tuning import memory
+from amdtune.tuning.budget import Budget
+from amdtune.tuning.timing import Timing
+
+
+@dataclass(eq=False)
+class Waiting:
+    """Called on each hit, it tells whether the call is to be resolved anew."""
+
+    call: Call
+    device: torch.device
+    policy: Policy
+    budget: Budget
+    hot: bool = False
+    was_a_miss: bool = True  # and did not only lack some candidates' trials
+    hits: int = 1
+    done: bool = False
+    passed_over: bool = False  # its turn came, and it could not be raced
+    deadline: float = math.inf
+    # What a whole call has learnt of it.
+    stock: Timing = Timing(0, 0)  # noqa: RUF009
+    result: TensorSpec | None = None
+    compiling: list[Candidate] = field(default_factory=list)
+
+    def __call__(self, budget: Budget) -> bool:
+        self.hits += 1
+        if self.done or self.policy.on_miss == "later":
+            return self.done
+        if self.passed_over:
+            return memory.needed_to_race(self.call, self.device) <= memory.recently_free(self.device)
+        return time.monotonic() > self.deadline
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether its race will come without any change in memory or budget."""
+        return not (self.done or self.passed_over) and self.budget.remaining > 0
