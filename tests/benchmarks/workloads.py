@@ -115,3 +115,53 @@ def build(name, device="cuda"):
     with torch.device(device):
         module, args, kwargs = make(dtype)
     return module.to(dtype).eval(), args, kwargs
+
+
+def sdxl_pipeline(device="cuda", dtype=torch.float16):
+    """Gives (pipeline, kwargs) for one SDXL image of 20 steps. It is 1024 by 1024, unless `height` and `width` say."""
+    import diffusers
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        unet = diffusers.UNet2DConditionModel(
+            sample_size=128,
+            block_out_channels=(320, 640, 1280),
+            transformer_layers_per_block=(1, 2, 10),
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+            attention_head_dim=(5, 10, 20),
+            cross_attention_dim=2048,
+            use_linear_projection=True,
+            addition_embed_type="text_time",
+            addition_time_embed_dim=256,
+            projection_class_embeddings_input_dim=2816,
+        )
+        vae = diffusers.AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * 4,
+            up_block_types=("UpDecoderBlock2D",) * 4,
+            block_out_channels=(128, 256, 512, 512),
+            layers_per_block=2,
+            sample_size=1024,
+            force_upcast=False,
+        )
+        prompt, pooled = torch.randn(2, 1, 77, 2048, dtype=dtype), torch.randn(2, 1, 1280, dtype=dtype)
+    pipeline = diffusers.StableDiffusionXLPipeline(
+        vae=vae.to(dtype).eval(),
+        unet=unet.to(dtype).eval(),
+        scheduler=diffusers.EulerDiscreteScheduler(),
+        text_encoder=None,
+        text_encoder_2=None,
+        tokenizer=None,
+        tokenizer_2=None,
+        add_watermarker=False,
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    kwargs = {
+        "prompt_embeds": prompt[0],
+        "negative_prompt_embeds": prompt[1],
+        "pooled_prompt_embeds": pooled[0],
+        "negative_pooled_prompt_embeds": pooled[1],
+        "num_inference_steps": 20,
+        "output_type": "pt",
+    }
+    return pipeline, kwargs
