@@ -23,3 +23,7 @@ def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--import", dest="modules", action="append", default=[], metavar="MODULE", help="one that registers candidates"
     )
+
+
+def add_skip_stock_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--skip-stock", **_NAMES, help="never run stock for these ops, if a candidate is right")

@@ -91,6 +91,8 @@ def test_a_name_that_the_locale_lacks_is_escaped(results, fakes, flags, printed)
         ("tune ours --persist .", "is the folder"),
         ("tune ours --device gpu", "no device 'gpu'"),
         ("tune ours --backends tritn", "Did you mean 'triton'"),
+        ("tune ours --skip-stock gelu,conv2", "unknown op 'conv2'"),
+        ("run --skip-stock conv2 a.py", "unknown op 'conv2'"),
         ("tune ours --tolerance -1", "positive"),
         ("tune ours --fast", "unrecognized arguments"),
         ("merge ours -o notes", "not a results file"),

@@ -141,8 +141,7 @@ def test_a_wrong_name_ends_the_program_where_it_imports_torch(python):
 
 
 def test_the_flags_offer_what_a_policy_takes():
-    assert set(get_args(OnMiss)) <= set(flags.ON_MISS)
-    assert set(get_args(Kind)) <= set(flags.INTERCEPT)
+    assert (get_args(OnMiss), get_args(Kind)) == (flags.ON_MISS, flags.INTERCEPT)
 
 
 def test_amdtune_can_be_imported_before_torch_and_first_used_in_compiled_code():
