@@ -43,7 +43,8 @@ def summarise(inventory: Inventory, policy: Policy) -> list[Listed]:
     for call, count in inventory.calls().items():
         key, is_counted = key_of(call), call in inventory.counts
         if policy.covers(call.op):
-            on = tuned[key, call.device]
+            alike = tuned[key, call.device]  # a size that had a race of its own shares the key of its bucket
+            on = (dict(reversed(alike)) | {machine: entry for machine, entry in alike if entry.call == call}).items()
             listed += [Listed(_row(call, count, policy, entry), key, machine, is_counted) for machine, entry in on]
             listed += [] if on else [Listed(_row(call, count, policy, None), key, None, is_counted)]
     return sorted(listed, key=lambda each: importance(each.row))

@@ -47,6 +47,19 @@ def test_show_reads_the_default_file_and_gives_only_counts_that_were_recorded(cl
     assert re.findall(r"float32, (\d+) calls", (tmp_path / "page.html").read_text()) == ["50"]
 
 
+def test_a_size_with_a_race_of_its_own_has_one_row(cli, results, fakes):
+    for rows, backend in (20, "first"), (30, "second"):
+        fakes.add(backend=backend)
+        with amdtune.tuned(persist=(path := results.with_name(backend)), backends=[backend]):
+            F.linear(x.new_ones(rows, 8), w)
+        with results.open("a") as joined:
+            print(json.dumps({**json.loads(path.read_text()), "key": f"linear(at {rows})"}), file=joined)
+    assert sorted((row["shapes"][0][0], row["backend"]) for row in rows_of(cli, results)) == [
+        (20, "first"),
+        (30, "second"),
+    ]
+
+
 def test_names_from_the_file_stay_text(cli, results, tmp_path, fakes):
     fakes.add(backend="<script>alert(1)</script>", name="\x1b[31m</td>\n")
     fakes.add(name="refuses", supports=lambda *_: '<img src="x">')

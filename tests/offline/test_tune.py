@@ -99,6 +99,14 @@ def test_however_short_the_budget_a_run_gets_past_what_is_known_and_tunes_a_call
     assert "1 tuned, 1 already known, 0 skipped, 1 left" in out
 
 
+def test_a_size_that_could_borrow_gets_its_own_race(cli, results):
+    with amdtune.tuned(on_miss="record"):
+        for height in (24, 26):
+            F.conv2d(torch.ones(1, 4, height, 24), torch.ones(4, 4, 3, 3))
+    assert "2 tuned" in cli("tune", results, "--backends", "stock", "--device", "cpu")[0]
+    assert {entry.call for entry in inventory_of(results).entries.values()} == set(inventory_of(results).counts)
+
+
 def test_tuning_fails_if_every_call_is_skipped(cli, tmp_path):
     (path := tmp_path / "huge.csv").write_text(f"GemmAndBiasTunableOp_Half_TN,tn_{2**40}_8_8\n")
     assert "none of the calls" in cli("tune", path, "--device", "cpu", status=1)[1]
