@@ -1,7 +1,9 @@
 """torch.compile's checks in C++, several times cheaper than reading attributes from Python."""
 
 import gc
+import itertools
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +36,29 @@ def global_state_guard() -> Callable[[], bool]:
 
 
 dict_version: Callable[[Any], int] = _C._dynamo.guards.dict_version  # no two dicts, nor two states of one, share it
+
+
+_probe: dict[int, int] = {}
+_probes, _probing = itertools.count(), threading.Lock()
+
+
+def _count_dict_changes() -> object:
+    """Versions come from one counter. Before Python 3.12 it counts for all dicts, and then for those asked about."""
+    with _probing:
+        _probe[0] = probes = next(_probes)
+        return dict_version(_probe) - probes
+
+
+def _versions_share_a_counter() -> bool:
+    other: dict[int, int] = {}
+    dict_version(other)
+    _count_dict_changes()
+    before, other[0] = _count_dict_changes(), 0
+    return _count_dict_changes() != before
+
+
+# Its answer is the same twice only if no dict whose version was asked for has changed in between.
+count_dict_changes: Callable[[], object] = _count_dict_changes if _versions_share_a_counter() else object
 
 
 def may_fill_unseen(holder: dict[Any, Any]) -> bool:

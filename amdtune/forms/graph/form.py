@@ -18,6 +18,7 @@ from amdtune.forms.graph.footprint import Footprint
 from amdtune.forms.graph.gpu import Gpu, Ruined, capturing, destroy_dropped_graphs, gpu_of
 from amdtune.forms.graph.hazards import TOO_LARGE
 from amdtune.forms.graph.inputs import Inputs, can_copy, shares_memory
+from amdtune.forms.graph.neighbours import other_threads_run
 from amdtune.forms.graph.outputs import Outputs
 from amdtune.forms.graph.rehearse import rehearse
 from amdtune.forms.graph.replay import Replay, roots_of, switches_guard
@@ -258,11 +259,11 @@ def _conclude(call: Invocation, slot: _Slot, capture: Capture, inputs: Inputs, r
     keep = not (obstacle or capture.change or _rehearse_new_calls(stay, device, slot.history))
     with _private.without_function_modes():
         if not keep:
-            return _no_replay(outputs.make(arguments, copy=False) if inputs.copied else result, obstacle)
+            return _no_replay(outputs.make(arguments, copy=False) if outputs.has_argument else result, obstacle)
         replay = Replay(
             capture, call.function, arguments, inputs, outputs, outside, partial(_expire, weakref.ref(slot))
         )
-        if capture.state.first_change():  # by another thread, since the call ended
+        if other_threads_run() and capture.state.first_change():  # since the call ended
             return _no_replay(outputs.make(arguments, copy=False))
         with slot.gpu.lock:  # no other thread may replay before the result is copied
             slot.gpu.follow_last_replay()

@@ -1,13 +1,15 @@
 """Checking, before each replay, that facts about Python objects still hold. A guard keeps none of the objects alive.
 
 It starts from weak references, and steps from there to what can have none, such as dicts and lists. Steps of one kind
-are taken together in one `map`, so that no Python code runs for each. A dict whose version is unchanged is skipped.
+are taken together in one `map`, so that no Python code runs for each. A dict whose version is unchanged is skipped,
+and most are not even looked at while torch has counted no change to any of them.
 """
 
+import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,13 +26,17 @@ class Step(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """How to find an object again: it is held, weakly referred to, or a step away. Otherwise it is the roots."""
+    """How to find an object again: it is held, weakly referred to, or a step away."""
 
     name: str  # for the report
     held: Any = None
     reference: Callable[[], Any] | None = None
     step: Step | None = None
     depth: int = 0  # in steps
+
+
+ROOTS = Node("an argument")  # the list of the function and its arguments
+_DEPTH = operator.attrgetter("depth")
 
 
 class Fact(NamedTuple):
@@ -49,22 +55,18 @@ def same_value(a: Any, b: Any) -> bool:
     return repr(a) == repr(b) if isinstance(a, (float, complex)) else bool(a == b)
 
 
-def first_broken(facts: Iterable[Fact], roots: Sequence[Any]) -> Fact | None:
-    found: dict[Node, Any] = {}
+def first_broken(facts: Iterable[Fact], roots: list[Any]) -> Fact | None:
+    find = functools.partial(_find, found={ROOTS: roots})
+    return next((fact for fact in facts if not _holds(fact, find)), None)
 
-    def find(node: Node) -> Any:
-        if node not in found:
-            if step := node.step:
-                found[node] = step.read(find(step.source), *step.args)
-            else:
-                found[node] = node.reference() if node.reference else roots if node.held is None else node.held
-        return found[node]
 
-    try:
-        return next((fact for fact in facts if not _holds(fact, find)), None)
-    finally:
-        found.clear()  # `find` is in a cycle with itself
-        roots = ()
+def _find(node: Node, found: dict[Node, Any]) -> Any:
+    if node not in found:
+        if step := node.step:
+            found[node] = step.read(_find(step.source, found), *step.args)
+        else:
+            found[node] = node.reference() if node.reference else node.held
+    return found[node]
 
 
 def _holds(fact: Fact, find: Callable[[Node], Any]) -> bool:
@@ -80,88 +82,120 @@ def _picker(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
     return operator.itemgetter(*places) if len(places) > 1 else lambda items: [items[place] for place in places]
 
 
+class _Batch(NamedTuple):
+    """Steps of one kind. `map(read, sources(objects), *columns)` takes them."""
+
+    read: Callable[..., Any]
+    sources: Callable[[list[Any]], Sequence[Any]]
+    columns: list[tuple[Any, ...]]
+
+
+def _batches(groups: Iterable[list[Any]], places: Mapping[Node, int]) -> Iterator[_Batch]:
+    for group in groups:
+        steps = [each.step for each in group]
+        columns = list(zip(*(step.args for step in steps), strict=True))
+        yield _Batch(steps[0].read, _picker([places[step.source] for step in steps]), columns)
+
+
+class _Search:
+    """Finds the objects of some nodes, and appends them to a list that has those of `places`."""
+
+    def __init__(self, wanted: Iterable[Node], places: dict[Node, int]) -> None:
+        nodes = [node for node in _with_sources(wanted) if node not in places]
+        held, weak = [node for node in nodes if node.held is not None], [node for node in nodes if node.reference]
+        stepped = sorted((node for node in nodes if node.step), key=_DEPTH)
+        groups = [group for _, level in itertools.groupby(stepped, _DEPTH) for group in _by_kind(level)]
+        places.update(zip(itertools.chain(held, weak, *groups), itertools.count(len(places))))
+        self._held, self._references = [node.held for node in held], [node.reference for node in weak if node.reference]
+        self._steps = list(_batches(groups, places))
+
+    def extend(self, objects: list[Any]) -> None:
+        objects += self._held
+        objects += [reference() for reference in self._references]
+        for read, sources, columns in self._steps:
+            objects += map(read, sources(objects), *columns)
+
+
 class Guard:
     def __init__(self, facts: Sequence[Fact], roots: list[Any]) -> None:
         """The facts hold now."""
-        self._by_dict: defaultdict[Node, list[Fact]] = defaultdict(list)
-        always: list[Fact] = []
+        by_dict: defaultdict[Node, list[Fact]] = defaultdict(list)
+        identities: list[Fact] = []
+        values: list[Fact] = []
         for fact in facts:
-            (self._by_dict[fact.step.source] if fact.versioned else always).append(fact)
-        always_empty = [node for node in self._by_dict if node.held is not None and not node.held]
-        self._must_stay_empty = [node.held for node in always_empty]
-        for node in always_empty:
-            del self._by_dict[node]
-        expected = (fact.expected for fact in always if type(fact.expected) is Node)
-        nodes = _with_sources([*self._by_dict, *(fact.step.source for fact in always), *expected])
+            others = identities if type(fact.expected) is Node else values
+            (by_dict[fact.step.source] if fact.versioned else others).append(fact)
+        self._by_dict = {node: facts for node, facts in by_dict.items() if node.held is None or node.held}
+        self._must_stay_empty = [node.held for node in by_dict if node not in self._by_dict]
 
-        held, weak = [node for node in nodes if node.held is not None], [node for node in nodes if node.reference]
-        self._held = [node.held for node in held]
-        self._references = [node.reference for node in weak if node.reference]
-        places = itertools.count(1)
-        self._places = dict.fromkeys(nodes, 0) | dict(zip((*held, *weak), places, strict=False))
-        self._moves = []
-        stepped = sorted((node for node in nodes if node.step), key=lambda node: node.depth)
-        for _, level in itertools.groupby(stepped, lambda node: node.depth):
-            for group in _by_kind(level):
-                self._moves.append(self._batch(group))
-                self._places.update(zip(group, places, strict=False))
+        # While no dict has changed, one can only have been replaced where it is not an item of another.
+        loose = [node for node in self._by_dict if node.step and node.step.read is not dict.get]
+        attributes = [node for node in loose if node.step and node.step.args == ("__dict__",)]
+        loose = list(set(loose).difference(attributes))
+        found = {ROOTS: roots}
+        were_empty = [node for node in self._by_dict if _private.may_fill_unseen(_find(node, found))]
+        sources = [fact.step.source for fact in (*identities, *values)]
+        self._places = places = {ROOTS: 0}
+        self._first = _Search([*sources, *(f.expected for f in identities), *loose, *attributes, *were_empty], places)
+        self._second = _Search(self._by_dict, places)
 
-        objects = self._find_all(roots)
-        self._tests = []
-        for group in _by_kind(fact for fact in always if type(fact.expected) is Node):
-            self._tests.append((self._batch(group), _picker([self._places[fact.expected] for fact in group])))
-        groups = _by_kind(fact for fact in always if type(fact.expected) is not Node)
-        self._values = [(self._batch(group), [fact.expected for fact in group]) for group in groups]
-        self._dicts = _picker([self._places[node] for node in self._by_dict])
+        def picker(nodes: Iterable[Node]) -> Callable[[list[Any]], Sequence[Any]]:
+            return _picker([places[node] for node in nodes])
+
+        groups = [_by_kind(identities), _by_kind(values)]
+        self._identities, self._values = (list(_batches(each, places)) for each in groups)
+        self._expected_objects = picker(fact.expected for group in groups[0] for fact in group)
+        self._expected_values = [fact.expected for group in groups[1] for fact in group]
+        self._dicts, self._loose, self._attributes = picker(self._by_dict), picker(loose), picker(attributes)
+        self._were_empty, self._empty = were_empty, picker(were_empty)
+
+        objects = [roots]
+        self._first.extend(objects)
+        self._second.extend(objects)
         self._versions = list(map(_private.dict_version, self._dicts(objects)))
-        self._were_empty = [node for node in self._by_dict if _private.may_fill_unseen(objects[self._places[node]])]
-        self._empty = _picker([self._places[node] for node in self._were_empty])
-
-    def _batch(self, group: Sequence[Any]) -> Callable[[list[Any]], Iterable[Any]]:
-        """Takes the steps of these nodes or facts, which are of one kind."""
-        read, sources = group[0].step.read, _picker([self._places[each.step.source] for each in group])
-        columns = list(zip(*(each.step.args for each in group), strict=True))
-        return lambda objects: map(read, sources(objects), *columns)
-
-    def _find_all(self, roots: list[Any]) -> list[Any]:
-        objects = [roots, *self._held, *[reference() for reference in self._references]]
-        for move in self._moves:
-            objects += move(objects)
-        return objects
+        self._last_seen: tuple[object, list[int]] = None, []
 
     def holds(self, roots: list[Any]) -> bool:
-        if any(self._must_stay_empty):
-            return False
+        changes, objects = _private.count_dict_changes(), [roots]
         try:
-            objects = self._find_all(roots)
-            for read, expected in self._tests:
-                if not all(map(operator.is_, read(objects), expected(objects))):
-                    return False
-            for read, values in self._values:
-                now = list(read(objects))
-                others = itertools.compress(itertools.count(), map(operator.is_not, now, values))
-                if not all(same_value(now[place], values[place]) for place in others):
-                    return False
-            versions = list(map(_private.dict_version, self._dicts(objects)))
-            if versions == self._versions and not any(self._empty(objects)):
+            self._first.extend(objects)
+            if any(self._must_stay_empty) or not self._other_facts_hold(objects):
+                return False
+            marks = [*map(id, self._attributes(objects)), *map(_private.dict_version, self._loose(objects))]
+            filled = list(itertools.compress(self._were_empty, self._empty(objects)))
+            if (changes, marks) == self._last_seen and not filled:
                 return True
+            self._second.extend(objects)
+            versions = list(map(_private.dict_version, self._dicts(objects)))
         except Exception:  # the way to an object is gone
             return False
-        return self._changed_dicts_hold(objects, versions)
+        if (versions != self._versions or filled) and not self._dicts_hold(objects, versions, filled):
+            return False
+        self._versions, self._last_seen = versions, (changes, marks)
+        return True
 
-    def _changed_dicts_hold(self, objects: list[Any], versions: list[int]) -> bool:
+    def _other_facts_hold(self, objects: list[Any]) -> bool:
+        found: list[Any] = []
+        for read, sources, columns in self._identities:
+            found += map(read, sources(objects), *columns)
+        if not all(map(operator.is_, found, self._expected_objects(objects))):
+            return False
+        found, expected = [], self._expected_values
+        for read, sources, columns in self._values:
+            found += map(read, sources(objects), *columns)
+        for place in itertools.compress(itertools.count(), map(operator.is_not, found, expected)):
+            if not same_value(found[place], expected[place]):
+                return False
+        return True
+
+    def _dicts_hold(self, objects: list[Any], versions: list[int], filled: list[Node]) -> bool:
         """A dict may have changed where the call does not look, or have changed back."""
 
         def find(node: Node) -> Any:
-            return objects[self._places[node]] if node.step else node.reference() if node.reference else node.held
+            return objects[self._places[node]] if node.step else _find(node, {})
 
-        changed = list(itertools.compress(self._by_dict.values(), map(operator.ne, versions, self._versions)))
-        if any(self._empty(objects)):
-            changed += [self._by_dict[node] for node in itertools.compress(self._were_empty, self._empty(objects))]
-        if not all(_holds(fact, find) for facts in changed for fact in facts):
-            return False
-        self._versions = versions
-        return True
+        changed = itertools.compress(self._by_dict, map(operator.ne, versions, self._versions))
+        return all(_holds(fact, find) for node in (*changed, *filled) for fact in self._by_dict[node])
 
 
 def _with_sources(nodes: Iterable[Node]) -> list[Node]:
@@ -173,8 +207,8 @@ def _with_sources(nodes: Iterable[Node]) -> list[Node]:
     return list(found)
 
 
-def _by_kind(items: Iterable[Any]) -> Iterable[list[Any]]:
+def _by_kind(items: Iterable[Any]) -> list[list[Any]]:
     groups = defaultdict(list)
     for item in items:
         groups[item.step.read, len(item.step.args)].append(item)
-    return groups.values()
+    return list(groups.values())

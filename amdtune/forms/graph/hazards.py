@@ -45,6 +45,7 @@ class Hazards(TorchFunctionMode):
         self.capture, self.device = capture, device
         self.outside: dict[int, Callable[[], Tensor | None]] = {}  # by storage
         self._made_here: set[int] = set()
+        self._met: dict[int, Callable[[], Tensor | None]] = {}  # by id: plain tensors whose storage is in one of those
 
     def is_constant(self, tensor: Tensor) -> bool:
         """A number that the call itself made on the CPU, which a kernel takes by value."""
@@ -74,22 +75,27 @@ class Hazards(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _note_made(self, result: Any) -> None:
-        with _private.without_function_modes():
-            made = {storage_of(t): t.untyped_storage().nbytes() for t in tensors_in(result) if is_plain(t)}
-        for storage in made.keys() - self.outside.keys() - self._made_here:
-            self._made_here.add(storage)
-            self.capture.count_allocation(made[storage])
+        for tensor in tensors_in(result):
+            with _private.without_function_modes():
+                if not is_plain(tensor):
+                    continue
+                memory, self._met[id(tensor)] = tensor.untyped_storage(), weakref.ref(tensor)
+            if (storage := memory.data_ptr()) not in self.outside and storage not in self._made_here:
+                self._made_here.add(storage)
+                self.capture.count_allocation(memory.nbytes())
 
     def _hazard_in(self, func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
         for tensor in tensors_in((args, kwargs)):
-            if not is_plain(tensor):
-                return "it uses a tensor subclass, or a sparse or nested tensor"
+            if (key := id(tensor)) not in self._met or self._met[key]() is not tensor:
+                if not is_plain(tensor):
+                    return "it uses a tensor subclass, or a sparse or nested tensor"
+                self._met[key] = weakref.ref(tensor)
+                if (storage := storage_of(tensor)) not in self._made_here:
+                    self.outside.setdefault(storage, weakref.ref(_private.base_of(tensor)))
             if tensor.requires_grad and torch.is_grad_enabled():
                 return "it needs gradients"
             if func in SPELLINGS and tensor.device != self.device:
                 return "it computes on the CPU or on another device"
-            if storage_of(tensor) not in self._made_here:
-                self.outside.setdefault(storage_of(tensor), weakref.ref(_private.base_of(tensor)))
         if not self.capture.recording.is_recording():
             return "it uses a stream that does not wait for the caller's"
         if kwargs.get("generator") is not None:

@@ -46,7 +46,7 @@ def why_no_replay(function: Any) -> str | None:
     package = module.partition(".")[0].lstrip("_")
     if package == "torch" and name in _private.SYNCHRONISING_BUILTINS:
         return "it waits for the GPU"
-    if (package in _PURE and name != "input") or not is_library(module):
+    if (package in _PURE and name not in ("input", "setprofile")) or not is_library(module):
         return None
     if package == "thread" and (name in _NEVER_WAITS or kind.__name__ == "RLock"):
         return None

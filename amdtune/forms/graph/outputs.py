@@ -30,6 +30,7 @@ class Outputs:
     ) -> None:
         """`seen` are the tensor arguments as the captured call saw them. `outside` are the others, by storage."""
         self.obstacle: str | None = None
+        self.has_argument = False  # or a view of one
         leaves, self._structure = _private.tree_flatten(result, lambda each: each in state and type(each) is not tuple)
         self._makers: dict[int, _Maker] = {}  # by the id of a leaf that is not in the graph's own memory
         own: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -73,6 +74,7 @@ class Outputs:
         self, leaf: Tensor, seen: Sequence[Tensor], state: State, outside: Mapping[int, Tensor]
     ) -> _Maker | None:
         """An argument, a tensor of the state, or a view of one."""
+        self.has_argument |= any(storage_of(leaf) == storage_of(tensor) for tensor in seen)
         for place, tensor in enumerate(seen):
             if leaf is tensor:
                 return _argument(place)
@@ -98,9 +100,10 @@ def _itself(value: Any) -> _Maker:
 
 def _view(leaf: Tensor, base: Tensor, find_base: _Maker) -> _Maker:
     dtype, shape, strides, skip = leaf.dtype, leaf.shape, leaf.stride(), _first_byte(leaf) - _first_byte(base)
+    attached = leaf.requires_grad or not base.requires_grad
 
     def make(arguments: Arguments) -> Tensor:
-        base = find_base(arguments)
+        base = find_base(arguments) if attached else find_base(arguments).detach()
         offset = (_first_byte(base) + skip) // dtype.itemsize
         return (base if base.dtype == dtype else as_dtype(bytes_of(base), dtype)).as_strided(shape, strides, offset)
 

@@ -38,7 +38,7 @@ from amdtune import _private
 from amdtune.backends import explain
 from amdtune.forms.graph import natives
 from amdtune.forms.graph.code import Usage, is_library
-from amdtune.forms.graph.guard import Fact, Node, Step, first_broken
+from amdtune.forms.graph.guard import ROOTS, Fact, Node, Step, first_broken
 from amdtune.forms.graph.tensors import is_plain, layout_of
 
 _MOST_FACTS = 500_000
@@ -83,7 +83,7 @@ class State:
         self._pending: deque[Callable[[], object]] = deque()
         self._appended: set[str] = set()
         self._read: set[str] = set()
-        top = _Found(Node("an argument"), roots)
+        top = _Found(ROOTS, roots)
         self._open_sequence(top)
         self._work()
 
@@ -259,7 +259,7 @@ class State:
         elif kind in (list, tuple):
             self._open_sequence(found)
         elif kind is set and all(_is(each, type) or natives.is_value(each) for each in value):
-            self.facts.append(Fact(Step(found.node, frozenset), frozenset(value), found.node.name))  # only looked in
+            self._step(found, operator.eq, frozenset(value))  # classes are in a set to be looked up, not to be read
         elif kind in (set, frozenset, deque):
             self._step(found, tuple)
         elif kind in (CellType, ContextVar) or _is(value, weakref.ref):

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from amdtune import _private
 
+_SCALARS = {type(None), bool, int, float, str, slice, torch.Size, torch.dtype, torch.device}
+
 
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and _private.has_plain_memory(tensor)
@@ -33,7 +35,16 @@ def as_dtype(memory: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return [tensor for item in items for tensor in tensors_in(item)]
+    """It runs for each op of a traced call, where every call of a function costs a look by the tracer."""
+    found, pending = [], [value]
+    for item in pending:
+        kind = type(item)
+        if kind is tuple or kind is list:
+            pending += item
+        elif kind in _SCALARS or (kind is dict and not item):
+            continue
+        elif kind is Tensor or isinstance(item, Tensor):
+            found += [item]
+        elif isinstance(item, (dict, list, tuple)):
+            pending += item.values() if isinstance(item, dict) else item
+    return found

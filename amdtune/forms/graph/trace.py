@@ -51,7 +51,8 @@ class Trace:
         try:
             yield
         finally:
-            sys.setprofile(None)
+            if sys.getprofile() == self._on_event:
+                sys.setprofile(None)
             self._apart = None
 
     def change(self) -> str | None:

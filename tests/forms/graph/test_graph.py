@@ -328,6 +328,14 @@ def test_a_result_that_is_state_or_a_view_of_it_stays_so(gpu):
     assert (part.data_ptr(), part.tolist()) == (total[1:].data_ptr(), [SETTLE] * 3)
 
 
+def test_a_detached_weight_stays_detached(gpu):
+    weight = nn.Parameter(randn(4))
+    function = graphed(lambda x: (x * weight, weight.detach()))
+    _, detached = settle(function, randn(4))
+    assert verdict(function).form == "graph"
+    assert (detached.data_ptr(), detached.requires_grad) == (weight.data_ptr(), False)
+
+
 def test_an_argument_that_is_a_view_of_the_state_sees_the_calls_writes(gpu):
     table = torch.zeros(2 * SETTLE, 2, device=DEVICE)
 

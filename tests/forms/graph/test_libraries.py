@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import amdtune
-from tests.forms.graph.helpers import DEVICE, counting_replays, graphed, randn, settle
+from tests.forms.graph.helpers import DEVICE, SETTLE, counting_replays, graphed, randn, settle, verdict
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -86,3 +86,22 @@ def test_generate_on_a_static_cache_is_replayed():
         with counting_replays() as replays:
             assert torch.equal(model.generate(prompt, cache_implementation="static", **options), expected)
     assert len(replays) >= 20, amdtune.report(model).whole_calls
+
+
+@pytest.mark.gpu
+def test_a_triton_kernel_of_the_users_is_replayed_and_follows_its_grid():
+    from tests.forms.graph.triton_kernel import add_one
+
+    settings = {"blocks": 2}
+
+    def stock(x):
+        add_one[lambda _: (settings["blocks"],)](x)
+        return x * 2
+
+    function = graphed(stock)
+    for _ in range(SETTLE):
+        assert function(x := torch.zeros(3, device="cuda")).tolist() == [2, 2, 0]
+        assert x.tolist() == [1, 1, 0]
+    assert verdict(function).form == "graph"
+    settings["blocks"] = 3
+    assert function(torch.zeros(3, device="cuda")).tolist() == [2, 2, 2]

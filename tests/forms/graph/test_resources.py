@@ -63,6 +63,19 @@ def test_a_graph_goes_when_the_weights_move(graphs_made, move):
     assert graphs_made() == 0
 
 
+@pytest.mark.gpu
+def test_the_device_gets_a_dropped_graphs_memory_back():
+    def reserved():
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    model, x = graphed(nn.Linear(1, 2**13).cuda()), randn(2**13, 1)
+    settle(model, x)
+    with_graph = reserved()
+    model.cpu()
+    assert with_graph - reserved() >= 2**28
+
+
 @pytest.mark.parametrize("refers_to_itself", [False, True])
 def test_a_model_that_was_an_argument_is_freed_with_its_graph(graphs_made, refers_to_itself):
     function, model = graphed(lambda model, x: model(x)), nn.Sequential(nn.Linear(4, 4)).to(DEVICE)

@@ -22,6 +22,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import amdtune
+from amdtune import _private
 from tests.forms.graph.helpers import DEVICE, SETTLE, counting_replays, graphed, randn, settle, verdict
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -154,6 +155,24 @@ def attribute_that_was_absent():
 def dict_that_was_empty():
     options = {}
     return lambda: options.get("scale", 1.0), lambda new: options.update({"scale": new})
+
+
+@setting
+def dict_replaced_in_a_list():
+    stages = [{"scale": 1.0}]
+
+    def write(new):
+        stages[0] = None
+        stages[0] = {"scale": new}
+
+    return lambda: stages[0]["scale"], write
+
+
+@setting
+def all_attributes_replaced():
+    holder = Plain()
+    holder.value = 1.0
+    return lambda: holder.value, lambda new: setattr(holder, "__dict__", {"value": new})
 
 
 @setting
@@ -311,6 +330,18 @@ def test_a_changed_setting_is_noticed_and_the_graph_comes_back(name):
             for _ in range(4):
                 assert torch.equal(function(x), x * value)
         assert replays, verdict(function)
+
+
+@pytest.mark.parametrize("name", ["dict_replaced_in_a_list", "all_attributes_replaced", "swapped_class", "slot"])
+def test_what_changes_no_dict_is_noticed_while_the_dicts_are_skipped(name, monkeypatch):
+    """Before Python 3.12, some dict has always changed."""
+    monkeypatch.setattr(_private, "count_dict_changes", lambda: 0)
+    read, write = SETTINGS[name]()
+    function, x = graphed(lambda x: x * read()), randn(4)
+    settle(function, x)
+    assert verdict(function).form == "graph"
+    write(3.0)
+    assert torch.equal(function(x), x * 3)
 
 
 @dataclasses.dataclass
