@@ -18,12 +18,9 @@ _NAMES: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
 def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backends", **_NAMES, help="allow only these backends, and stock")
     parser.add_argument("--ops", **_NAMES, help="allow only these ops")
+    parser.add_argument("--skip-stock", **_NAMES, help="never run stock for these ops, if a candidate is right")
     parser.add_argument("--tolerance", type=float, metavar="RTOL", help="relative to the result's largest element")
     parser.add_argument("--atol", type=float, help="added to the tolerance")
     parser.add_argument(
         "--import", dest="modules", action="append", default=[], metavar="MODULE", help="one that registers candidates"
     )
-
-
-def add_skip_stock_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--skip-stock", **_NAMES, help="never run stock for these ops, if a candidate is right")

@@ -24,7 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--budget", type=float, metavar="SECONDS", help="for tuning")
     parser.add_argument("--intercept", choices=flags.INTERCEPT)
     parser.add_argument("--no-keep-strides", dest="keep_strides", action="store_false", help="let channels-last flow")
-    flags.add_skip_stock_flag(parser)
     flags.add_limit_flags(parser)
     parser.add_argument("--report", action="store_true", help="print the report to stderr at the end")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as for python")

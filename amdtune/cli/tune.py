@@ -51,7 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget", type=float, default=math.inf, metavar="SECONDS", help="stop after this long, once a call is tuned"
     )
     parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for a candidate that hangs")
-    flags.add_skip_stock_flag(parser)
     flags.add_limit_flags(parser)
 
 
