@@ -15,11 +15,13 @@ from amdtune import _private
 from amdtune._private import aten
 from amdtune.intercept import layout
 from amdtune.intercept.callers import drops_other_results
+from amdtune.intercept.recognise import can_be_guarded
 from amdtune.intercept.resolve import resolve
 from amdtune.intercept.stay import CURRENT, Stay, first_open
 from amdtune.ops import SPELLINGS, Spelling
 from amdtune.ops.base import SPELLINGS_BY_ID
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
+from amdtune.ops.einsum import contraction
 from amdtune.tuning.idle import PROGRAM
 
 _NO_KWARGS: dict[str, Any] = {}
@@ -30,6 +32,7 @@ _spelling_of = SPELLINGS.get
 # A Python function that hands itself to a mode runs with that mode off, which would hide the ops inside it.
 _MULTI_HEAD_ATTENTION = F.multi_head_attention_forward
 _multi_head_attention = _private.ignoring_overrides(_MULTI_HEAD_ATTENTION)
+_EINSUM, _BMM = torch.einsum, torch.bmm
 
 
 def route_call(stay: Stay, spelling: Spelling, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -56,6 +59,8 @@ class FunctionMode(TorchFunctionMode):
             elif func is _MULTI_HEAD_ATTENTION and all(kind is torch.Tensor for kind in types):
                 with self:
                     return _multi_head_attention(*args, **kwargs)
+            elif func is _EINSUM and (out := _einsum(first_open(_current_stay()), *args)) is not None:
+                return out
             try:
                 return func(*args, **kwargs) if kwargs else func(*args)
             except RuntimeError:
@@ -63,6 +68,22 @@ class FunctionMode(TorchFunctionMode):
                     raise
             return layout.view_anyway(func, args, kwargs or _NO_KWARGS)
         return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _einsum(stay: Stay | None, equation: Any, *operands: Any) -> torch.Tensor | None:
+    """None if it is left to stock."""
+    if stay is None or stay.kind != "function" or not stay.policy.covers("matmul"):
+        return None
+    if len(operands) == 1 and type(operands[0]) in (list, tuple):
+        operands = tuple(operands[0])
+    with _private.without_function_modes():
+        if type(equation) is not str or not can_be_guarded(operands, operands):
+            return None
+        plan = contraction(equation, *[operand.shape for operand in operands])
+    if plan is None:
+        return None
+    matrices = plan.left.of(operands), plan.right.of(operands)
+    return plan.result(route_call(stay, SPELLINGS[_BMM], _BMM, matrices, _NO_KWARGS))
 
 
 def _look_around(stay: Stay | None) -> None:

@@ -39,6 +39,9 @@ SPELLINGS = {
         lambda: torch.baddbmm(bias, a3, b3, beta=1.0),
         lambda: aten.mm(a, b),
         lambda: aten.bmm.default(a3, b3),
+        lambda: torch.einsum("b i d, b d j -> b j i", a3, b3),
+        lambda: torch.einsum("...id,...jd->...ij", [heads, -heads]),
+        lambda: torch.einsum(a, [0, 1], w, [2, 1]),
     ],
     "conv1d": [lambda: F.conv1d(image[:, :, 0].clone(), filters[:, :, 0].clone(), padding="valid")],
     "conv2d": [

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("however_small")
 
 ON_GPU = torch.cuda.is_available()
 DTYPES = [torch.float16] if ON_GPU else [torch.float32, torch.bfloat16]
-OPINFOS = ["matmul", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm"] + [
+OPINFOS = ["matmul", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"] + [
     f"nn.functional.{name}"
     for name in (
         *("linear", "conv1d", "conv2d", "conv3d", "group_norm", "layer_norm", "rms_norm", "batch_norm", "gelu", "silu"),
