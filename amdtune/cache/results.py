@@ -51,7 +51,7 @@ class Entry:
         for trial in line.trials:
             if not (trial.refused and trial.identity in trials):
                 trials[trial.identity] = trial
-        return Entry(self.call, self.result or line.result, trials)
+        return Entry(self.call, line.result or self.result, trials)
 
 
 @functools.lru_cache(maxsize=256)

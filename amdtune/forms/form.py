@@ -6,7 +6,9 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 
+from amdtune import _private
 from amdtune.forms.arguments import Arguments
+from amdtune.intercept import layout
 from amdtune.intercept.enter import call_as_stock_would, enclosing, staying
 from amdtune.intercept.stay import Owner, Stay
 from amdtune.ops import OPS
@@ -41,8 +43,18 @@ class Invocation(NamedTuple):
         stay = Stay(self.scope, enclosing(), **how)
         if not how.get("graph"):  # a call before a capture must run the winners that the graph will hold
             stay.is_in_whole_call = lambda: True
+        return Outcome(self.run_in(stay, self.arguments.args, self.arguments.kwargs), stay)
+
+    def run_in(self, stay: Stay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with staying(stay):
-            return Outcome(call_as_stock_would(self.function, self.arguments.args, self.arguments.kwargs), stay)
+            result = call_as_stock_would(self.function, args, kwargs)
+        if stay.routes.policy.keep_strides is False:
+            # The caller gets the layout that it gave, whichever form ran: its own `view` must not fail now and then.
+            with _private.without_function_modes():
+                if not any(map(layout.is_channels_last, self.arguments.tensors)):
+                    for tensor in filter(layout.is_channels_last, Arguments((result,), {}).tensors):
+                        layout.restride(tensor)
+        return result
 
 
 class Form(ABC):

@@ -19,6 +19,8 @@ from amdtune.policy import Policy
 from amdtune.tuning import timing
 from amdtune.tuning.devices import is_capturing
 
+_CIRCUMSTANCES = ("memory", "other threads run", "as many graphs")  # of a refusal that must not bind a later process
+
 
 class FormRace:
     def __init__(self, function: Function, policy: Policy, signature: Hashable, first: Arguments) -> None:
@@ -93,6 +95,8 @@ class FormRace:
         outcome: Outcome
         outcome, seconds = timing.time_whole_call(partial(form.run, call))
         if outcome.refusal:
+            if any(circumstance in outcome.refusal for circumstance in _CIRCUMSTANCES):
+                self._place = None
             for name in self._forms.keys() - self._unlike(form):
                 standings.withdraw(name, outcome.refusal)
         else:

@@ -1,7 +1,6 @@
 """Entering and leaving a scope."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,8 +81,7 @@ def staying(stay: Stay) -> Iterator[Stay]:
 
 def step_aside(stay: Stay, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run with no mode, at a fraction of what entering costs. Scopes inside still nest in this stay."""
-    aside = copy.copy(stay)
-    aside.kind, aside.parent = None, stay
+    aside = stay.without_a_mode()
     outside, modes = CURRENT.set(aside), stack.take_off()
     try:
         return function(*args, **kwargs)

@@ -86,7 +86,8 @@ def plan_for(stay: Stay, met: Recognised, found: Found, terms: Terms, first: Fir
             return Plan(field.absent, waiting, "it was tuned when its whole call had ended" if missing else None)
         if first.out is not None and first.out.nbytes > memory.SMALL and has_room:
             first.result = None  # it is quicker to run again than to race without that memory
-        absent = tune(call, waiting.device, policy, budget, met.args, terms=terms)
+        with memory.given_back(waiting.device):
+            absent = tune(call, waiting.device, policy, budget, met.args, terms=terms)
     stay.seconds_tuning += time.perf_counter() - began
     if NO_ROOM in absent:
         waiting.passed_over = True
@@ -104,7 +105,11 @@ def _stock_will_do(met: Recognised, waiting: Waiting, first: FirstRun) -> bool:
     if first.out is None:
         return True
     synchronize(waiting.device)
-    return time.perf_counter() - first.began < VERY_SLOW and not looks_broken(met.call, met.args, first.out)
+    if time.perf_counter() - first.began >= VERY_SLOW:
+        return False
+    with memory.if_it_fits():
+        return not looks_broken(met.call, met.args, first.out)
+    return True
 
 
 def _unfinished(stay: Stay, found: Found, absent: Sequence[Trial], raced: bool) -> Plan:

@@ -18,6 +18,9 @@ class _Modes(NamedTuple):
     dispatch: DispatchMode | None
 
 
+_NONE = _Modes(None, None)
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.stays: list[Stay] = []
@@ -30,7 +33,7 @@ _thread = _Thread()
 def hold(stay: Stay) -> None:
     stay.modes_wanted_before, stay.modes_found = _wanted(), _found()
     _thread.stays.append(stay)
-    _arrange(_wanted())
+    _arrange(_wanted(), stay.modes_found)
 
 
 def release(stay: Stay) -> None:
@@ -44,12 +47,12 @@ def release(stay: Stay) -> None:
 
 def take_off() -> _Modes:
     found = _found()
-    _arrange(_Modes(None, None))
+    _arrange(_NONE, found)
     return found
 
 
 def put_back(modes: _Modes) -> None:
-    _arrange(_Modes(None, None) if switch.is_off() else modes)
+    _arrange(_NONE if switch.is_off() else modes)
 
 
 def rearrange() -> None:
@@ -70,7 +73,8 @@ def inherited_stay() -> Stay | None:
 
 
 def _found() -> _Modes:
-    return _Modes(_find(_private.function_modes(), FunctionMode), _find(_private.dispatch_modes(), DispatchMode))
+    function = _find(_private.function_modes(), FunctionMode) if _private.count_function_modes() else None
+    return _Modes(function, _find(_private.dispatch_modes(), DispatchMode) if _private.count_dispatch_modes() else None)
 
 
 def _wanted() -> _Modes:
@@ -79,25 +83,29 @@ def _wanted() -> _Modes:
         kinds.add(each.kind)
         if each.alone:
             break
-    if kinds and switch.is_off():
-        kinds.clear()
-    function, dispatch = own_modes()
-    return _Modes(function if "function" in kinds else None, dispatch if "dispatch" in kinds else None)
+    if not kinds or switch.is_off():
+        return _NONE
+    return _Modes(_thread.function if "function" in kinds else None, _thread.dispatch if "dispatch" in kinds else None)
 
 
 def _find(stack: list[Any], kind: type) -> Any:
-    return next((mode for mode in stack if type(mode) is kind), None) if stack else None
+    for mode in stack:
+        if type(mode) is kind:
+            return mode
+    return None
 
 
-def _arrange(modes: _Modes) -> None:
+def _arrange(modes: _Modes, found: _Modes | None = None) -> None:
     """Ours go to the bottom: other modes see the user's own calls, and each pops itself when it exits."""
-    stack = _private.function_modes()
-    if _find(stack, FunctionMode) is not modes.function:
-        _private.set_function_modes(_with(stack, FunctionMode, modes.function))
-    stack = _private.dispatch_modes()
-    if _find(stack, DispatchMode) is not modes.dispatch:
+    found = found or _found()
+    if found.function is not modes.function:
+        if _private.count_function_modes() > (found.function is not None):
+            _private.set_function_modes(_with(_private.function_modes(), FunctionMode, modes.function))
+        else:  # as is usual, there is no other
+            _private.set_function_modes([modes.function] if modes.function else [])
+    if found.dispatch is not modes.dispatch:
         _private.let_higher_order_operators_through(DispatchMode)
-        _private.set_dispatch_modes(_with(stack, DispatchMode, modes.dispatch))
+        _private.set_dispatch_modes(_with(_private.dispatch_modes(), DispatchMode, modes.dispatch))
     _thread.dispatch.stay = CURRENT.get()
 
 

@@ -1,6 +1,7 @@
 """A stay: the time from one entry into a scope until its exit."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -10,10 +11,11 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
+from amdtune.cache import default_path
 from amdtune.choice import Choice
-from amdtune.intercept.routes import Route, routes_for
+from amdtune.intercept.routes import Route, Routes, routes_for
 from amdtune.intercept.tally import MAX_DISTINCT_CALLS, Tally
-from amdtune.policy import Policy
+from amdtune.policy import Kind, Policy
 from amdtune.tuning import Budget
 from amdtune.tuning.waiting import Waiting
 
@@ -42,6 +44,11 @@ class Guest(NamedTuple):
     tally: Tally
 
 
+@functools.lru_cache(maxsize=64)  # a block around a quick model is entered thousands of times a second
+def _settled(policy: Policy, channels_last: bool, graph: bool, _default_path: object) -> tuple[Kind | None, Routes]:
+    return policy.kind, routes_for(policy.in_form(channels_last, graph))
+
+
 class Stay:
     """Making one changes nothing: `enter` does."""
 
@@ -56,8 +63,8 @@ class Stay:
         self.parent, self.tally = parent, scope.tally
         self.policy: Policy = scope.policy.within(parent.policy) if parent else scope.policy
         self.budget: Budget = parent.budget if parent and scope.policy.budget is None else scope.budget
-        self.kind = self.policy.kind if intercepts else None  # of its mode. None once it is closed, too
-        self.routes = routes_for(self.policy.in_form(channels_last, graph))
+        kind, self.routes = _settled(self.policy, channels_last, graph, self.policy.persist is None and default_path())
+        self.kind = kind if intercepts else None  # of its mode. None once it is closed, too
         self.closed = False
         self.after_leaving: list[Callable[[Stay], None]] = []
         self.is_in_whole_call: Callable[[], bool] = bool  # now and then it is asked, and may look at the stack
@@ -78,10 +85,11 @@ class Stay:
         self.modes: Any = ()  # the thread's two, which count all that they see
         self.meters_on_entering = self._meters_on_leaving = (0, 0, 0.0)
 
-    def __copy__(self) -> "Stay":
-        copy = object.__new__(Stay)
-        copy.__dict__ = self.__dict__.copy()
-        return copy
+    def without_a_mode(self) -> "Stay":
+        """A stay inside this one that is never entered, and counts nothing."""
+        inner = object.__new__(Stay)
+        inner.__dict__ = self.__dict__ | {"kind": None, "parent": self}
+        return inner
 
     def chain(self) -> Iterator["Stay"]:
         """This stay, and those around it."""
@@ -119,11 +127,11 @@ class Stay:
 
     def add_to(self, tally: Tally, timed: bool = True) -> Tally:
         """Its counts, and its time so far."""
-        tally.add_choices(served := self.served())
-        tally.unlisted_calls += sum(
-            calls for route, calls in self.counts.copy().items() if not route.choice and route.keys
-        )
-        tally.runs += any(choice.time_saved for choice, _ in served)
+        if self.counts:
+            tally.add_choices(served := self.served())
+            tally.runs += any(choice.time_saved for choice, _ in served)
+            undescribed = (calls for route, calls in self.counts.copy().items() if route.keys and not route.choice)
+            tally.unlisted_calls += sum(undescribed)
         tally.seconds_tuning += self.seconds_tuning
         if timed:
             now, then = self._meters_on_leaving if self.closed else self.read_meters(), self.meters_on_entering

@@ -43,8 +43,10 @@ def parts_of(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             yield from (child, *parts_of(child))
     elif callable(getattr(type(module), "generate", None)) or callable(getattr(module, "generate", None)):
+        trunk = getattr(type(module), "base_model_prefix", None)  # of a model of transformers': `forward` runs it
         for name, each in module.named_modules():
-            if name.endswith("encoder") or (name and hasattr(type(each), "base_model_prefix")):  # transformers' models
+            is_another_model = name and name.partition(".")[0] != trunk and hasattr(type(each), "base_model_prefix")
+            if name.endswith("encoder") or is_another_model:
                 yield each
 
 

@@ -37,7 +37,7 @@ PROGRAM = Program()
 class Pause(Budget):
     """The time until the program comes back."""
 
-    cores = 4  # a compiler cannot be stopped, and its Python half slows the program's until it ends
+    cores = 2  # a compiler cannot be stopped, and its Python half slows the program's until it ends
     is_waited_for = False
 
     def __init__(self) -> None:

@@ -29,6 +29,7 @@ from amdtune.tuning.waiting import Waiting
 logger = logging.getLogger("amdtune")
 
 _MOST_WAITING = 4096
+_CACHE_GROWTH = 0.5  # of the memory that torch holds, by one race, while there is plenty
 _EXIT_PATIENCE = 10  # seconds
 
 _queue: dict[Hashable, Waiting] = {}
@@ -61,14 +62,16 @@ def tune_when_allowed(queue: Queue, policy: Policy, budget: Budget) -> None:
             if policy.on_miss == "later":
                 add(Waiting(call, device, policy, budget))
             else:
-                tune(call, device, policy, budget)
+                with memory.given_back(device):
+                    tune(call, device, policy, budget)
 
 
 def work_through(budget: Budget) -> int:
     """On this thread. Returns how many calls are left."""
     for each in _by_stake():
         if budget.remaining > 0:
-            _tune(each, budget)
+            with memory.given_back(each.device):
+                _tune(each, budget)
     for each in _by_stake():
         if _can_borrow(each):
             _finish(each)
@@ -100,6 +103,8 @@ def _can_borrow(each: Waiting) -> bool:
 
 def _tune(each: Waiting, budget: Budget) -> None:
     call, device = each.call, each.device
+    if budget.remaining <= 0:
+        return
     if each.done or _can_borrow(each):
         _finish(each)
     elif switched(switches_of(OPS[call.op], device.type, DTYPES[call.tensors[0].dtype])) != call.switches:
@@ -141,9 +146,10 @@ def _tune_in(pause: Pause, each: Waiting) -> None:
         if device.type == "cuda":
             torch.cuda.default_stream(device).synchronize()  # the program may have left work behind
         is_tight = memory.could_starve_the_program(memory.needed_to_race(each.call, device), device)
-        with PROGRAM.memory if is_tight else contextlib.nullcontext(), pause.drawing_on(each.budget):
-            if not pause.is_over:
-                _tune(each, pause)
+        held = PROGRAM.memory if is_tight else contextlib.nullcontext()
+        # Emptying the cache makes the next job allocate afresh, which takes time.
+        with held, memory.given_back(device, 0 if is_tight else _CACHE_GROWTH), pause.drawing_on(each.budget):
+            _tune(each, pause)
     except Exception as error:
         logger.warning("could not tune %s: %s", each.call.op, explain(error))
         _finish(each)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from amdtune.backends.failures import is_out_of_memory
 from amdtune.ops import OPS, Call
 from amdtune.ops.spec import DTYPES
 from amdtune.tuning.timing import flush_bytes
@@ -73,13 +74,24 @@ def could_starve_the_program(needed: int, device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def given_back(device: torch.device) -> Iterator[None]:
-    """Torch keeps freed memory from other programs, and the blocks of a race would fragment the program's own."""
+def if_it_fits() -> Iterator[None]:
+    """For work that the user's call can do without."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        error.__traceback__ = None
+
+
+@contextlib.contextmanager
+def given_back(device: torch.device, share: float = 0.0) -> Iterator[None]:
+    """Empty torch's cache of freed memory, if it has grown by more than this share. Other programs cannot use it."""
     reserved = torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
     try:
         yield
     finally:
-        if device.type == "cuda" and torch.cuda.memory_reserved(device) > reserved + SMALL // 2:
+        if device.type == "cuda" and torch.cuda.memory_reserved(device) > reserved * (1 + share) + SMALL // 2:
             with contextlib.suppress(RuntimeError):  # a candidate has broken the device
                 torch.cuda.empty_cache()
 

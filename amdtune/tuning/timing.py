@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from amdtune.tuning.devices import is_capturing as is_capturing
 from amdtune.tuning.devices import synchronize
 
 # MiB of cache behind L2, of which the driver says nothing, by the start of a chip's name. The first match counts.

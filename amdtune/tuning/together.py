@@ -17,12 +17,13 @@ from amdtune.choice import growth, is_miss
 from amdtune.ops import OPS, Args, TensorSpec, family_of, stock_of
 from amdtune.ops.cases import in_channels_last
 from amdtune.ops.family import nearest
-from amdtune.tuning import later, timing
+from amdtune.tuning import later, memory, timing
 from amdtune.tuning.budget import Budget, OutOfTime
 from amdtune.tuning.building import side_by_side
 from amdtune.tuning.devices import on_device
 from amdtune.tuning.entrants import Thrift, entrants, track_records
 from amdtune.tuning.progress import progress
+from amdtune.tuning.queue import rough_cost
 from amdtune.tuning.samples import empty_args
 from amdtune.tuning.timing import Timing
 from amdtune.tuning.tune import NO_ROOM, Terms, tune
@@ -32,6 +33,7 @@ from amdtune.tuning.waiting import Waiting
 _HEAD = 0.5  # these try every candidate, and show which ones the rest need try
 _TAIL = 0.98  # beyond this, no costly candidate could repay its trial
 _PATIENCE = 10  # seconds. A whole call that goes on for longer does not wait for its end
+_BYTES_A_SECOND = 5e11  # a guess, for a call that there is no memory to time
 _NEVER_CLOSE = 1.15  # a track record
 
 
@@ -39,20 +41,19 @@ def learn(each: Waiting, args: Args, stored: Entry | None, out: Tensor | None) -
     """While the caller's tensors are at hand: what stock takes, and what would have to be compiled."""
     call, policy, known = each.call, each.policy, stored.stock if stored else None
     each.deadline = time.monotonic() + _PATIENCE
-    if out is not None:
-        each.result = TensorSpec.of(out)
-        if call.channels_last:
-            each.result = in_channels_last(each.result)
-        with on_device(each.device):
-            each.stock = timing.timer_for(each.device, 0)(partial(stock_of(call), *args))
-    elif stored and stored.result and known:
-        each.result = stored.result.resized(OPS[call.op].result_shape(*call.args))
-        each.stock = Timing(known.host_time or 0, (known.device_time or 0) * growth(stored.call, call))
     own = policy.results.entries.get(families_of(policy.results).find(call, place_of(call, each.device)).home)
     field = entrants(call, args, policy, own)
     each.compiling = [candidate for candidate in field.candidates if candidate.compiles]
     for test in field.self_tests:
         test.start()
+    if out is not None:
+        each.result = in_channels_last(TensorSpec.of(out)) if call.channels_last else TensorSpec.of(out)
+        each.stock = Timing(0, rough_cost(call) / _BYTES_A_SECOND)
+        with memory.if_it_fits(), on_device(each.device):
+            each.stock = timing.timer_for(each.device, 0)(partial(stock_of(call), *args))
+    elif stored and stored.result and known:
+        each.result = stored.result.resized(OPS[call.op].result_shape(*call.args))
+        each.stock = Timing(known.host_time or 0, (known.device_time or 0) * growth(stored.call, call))
 
 
 def tune_together(waiting: Sequence[Waiting], budget: Budget, other_seconds: float, thrifty: bool) -> None:
@@ -69,7 +70,7 @@ def tune_together(waiting: Sequence[Waiting], budget: Budget, other_seconds: flo
             (tail if thrifty and so_far >= _TAIL * total else heads if is_head else middle).append(each)
             so_far += stakes[each]
             ops.add(each.call.op)
-        with contextlib.suppress(OutOfTime):
+        with contextlib.suppress(OutOfTime), memory.given_back(waiting[0].device):
             _tune_wave(dict.fromkeys(heads), budget)
             _tune_wave({each: partial(_has_always_lost, _records_near(each)) for each in middle}, budget)
             _tune_wave(dict.fromkeys(tail, lambda *_: True), budget)

@@ -59,7 +59,7 @@ def tune(
     results, blind = policy.results, args is None
     found = families_of(results).find(call, place_of(call, device))
     place = found.own if terms.hot else found.home
-    with _private.unobserved(), memory.given_back(device):
+    with _private.unobserved():
         if not memory.has_room_to_race(call, device):
             return [NO_ROOM]
         try:

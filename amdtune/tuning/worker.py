@@ -33,6 +33,8 @@ serve(replies)
 # What a user, a scheduler or a lack of memory does to a process says nothing of the code in it.
 _INTERRUPTED = (-signal.SIGINT, -signal.SIGTERM, -9, 0xC000013A)
 
+_WINDOWS_CRASHES = 0xC0000000  # and above
+
 
 class Progress(NamedTuple):
     call: Call
@@ -99,6 +101,8 @@ class Worker:
     @property
     def ending(self) -> str:
         code = self._process.returncode or 0
+        if code >= _WINDOWS_CRASHES:
+            return "access violation" if code == 0xC0000005 else f"exit status {code:#x}"
         return (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit status {code}"
 
     def stop(self) -> str:

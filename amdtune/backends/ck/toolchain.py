@@ -58,7 +58,7 @@ class Toolchain:
 
     def why_unbuilt(self, part: str, arch: str) -> str:
         log = self.path_of(part, arch).with_suffix(".log")
-        if not log.exists():
+        if not os.path.exists(log):  # `Path.exists` raises in a folder that cannot be read
             return "the binding is not built. Run `amdtune selftest --backend ck`"
         lines = log.read_text("utf-8", "replace").splitlines()
         return f"the binding failed to build (see {log}): {next((line for line in lines if 'error' in line), '')}"

@@ -26,12 +26,12 @@ from amdtune.forms.graph.state import State
 from amdtune.forms.graph.tensors import is_plain, layout_of, storage_of
 from amdtune.forms.graph.trace import can_trace
 from amdtune.intercept import switch
-from amdtune.intercept.enter import enclosing, staying
+from amdtune.intercept.enter import enclosing
 from amdtune.intercept.modes import DispatchMode, FunctionMode
 from amdtune.intercept.resolve import MET_IN_CAPTURE
 from amdtune.intercept.stay import Owner, Stay
 from amdtune.ops import Call
-from amdtune.tuning import timing
+from amdtune.tuning.devices import is_capturing
 
 MAX_GRAPHS = 64  # in the process
 MAX_MEMORY_SHARE = 0.25  # of a device's memory, for all graphs together
@@ -107,7 +107,7 @@ class Graph(Form):
 
     def run(self, call: Invocation) -> Outcome:
         arguments, tensors = call.arguments, call.arguments.tensors
-        if _is_observed() or timing.is_capturing():
+        if _is_observed() or is_capturing():
             return self._eager(call)
         with _private.without_function_modes():
             slot = self._slot(arguments)
@@ -217,7 +217,7 @@ class Graph(Form):
         capture = Capture(gpu, state, allowance, slot.draws)
         try:
             try:
-                result = capture.run(staying(stay)(lambda: call.function(*args, **kwargs)))
+                result = capture.run(partial(call.run_in, stay, args, kwargs))
             except Ruined as failure:
                 return f"capture failed ({failure})"
             except BaseException:
