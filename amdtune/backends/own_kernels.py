@@ -14,7 +14,7 @@ from amdtune.ops.spec import describe_arg
 # Below this much work a kernel takes less time than its launch, and compiling it would be wasted.
 LEAST_ELEMENTS = 2**14
 LEAST_MULTIPLY_ADDS = 2**18
-_MATRIX_OPS = ("linear", "matmul", "scaled_mm", "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
+_MATRIX_OPS = ("linear", "matmul", "addmm", "scaled_mm", "conv", "scaled_dot_product_attention")  # how names start
 # Where an edit keeps the results and the speed of the schedules, its digest stands for the released one.
 _SAME_KERNELS = {"9a2beee1": "07259d28", "b6e87b48": "ef951f36"}
 
@@ -39,7 +39,7 @@ def common_refusal(op: str, chip: Chip, specs: Args) -> str | None:
             return f"{chip.arch} does not multiply these FP8 types"
     elif specs[0].dtype not in FLOATS:
         return f"it has no {specs[0].dtype} form"
-    least = LEAST_MULTIPLY_ADDS if op in _MATRIX_OPS else LEAST_ELEMENTS
+    least = LEAST_MULTIPLY_ADDS if op.startswith(_MATRIX_OPS) else LEAST_ELEMENTS
     return "the call is too small to gain" if OPS[op].work(*specs) < least else None
 
 

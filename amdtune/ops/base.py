@@ -225,7 +225,7 @@ def wide_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float32 if tensor.dtype.itemsize < 4 and not (reduced and reduced.read()) else torch.float64
 
 
-def broadcasts_to(spec: TensorSpec | None, shape: Sequence[int]) -> bool:
+def broadcasts_to(spec: TensorSpec | Tensor | None, shape: Sequence[int]) -> bool:
     if spec is None:
         return True
     return spec.ndim <= len(shape) and all(n in (1, m) for n, m in zip(spec.shape[::-1], shape[::-1], strict=False))

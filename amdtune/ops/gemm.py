@@ -1,4 +1,9 @@
-"""linear(input, weight, bias) and matmul(a, b, bias)."""
+"""The products.
+
+linear(input, weight, bias)
+matmul(a, b, bias)
+addmm(a, b, addend, beta, alpha), of matrices or of batches. Where beta is 0, there is no addend
+"""
 
 import math
 from typing import Any
@@ -14,6 +19,8 @@ from amdtune.ops.cases import spec
 from amdtune.ops.family import Kin, freed, with_free_rows
 from amdtune.ops.pieces import Piece, Share, cut, longest
 from amdtune.ops.spec import TensorSpec
+
+_CAST = {torch.float16, torch.bfloat16, torch.float32}  # by autocast
 
 
 class Gemm(Op):
@@ -121,6 +128,37 @@ class Matmul(Gemm):
         yield "row_major_batch", spec(t, 2, 40, 64), spec(t, 2, 64, 72), None
 
 
+class Addmm(Matmul):
+    def piece(self, share: Share, *args: Any) -> Piece:
+        piece = super().piece(share, *args[:3])
+        return piece._replace(args=(*piece.args, *args[3:]))
+
+    def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
+        return *super().resize(resize, *specs[:3]), *specs[3:]
+
+    def fold(self, *specs: Any) -> Args:
+        return specs
+
+    def kin(self, *specs: Any) -> Kin:
+        fixed, sizes = super().kin(*specs[:3])
+        return Kin((*fixed, *specs[3:]), sizes)
+
+    def result_shape(self, *specs: Any) -> tuple[int, ...]:
+        return super().result_shape(*specs[:3])
+
+    def obstacle(self, *specs: Any) -> str | None:
+        *operands, _, alpha = specs
+        return super().obstacle(*operands) if alpha else "alpha is 0, so there is no product"
+
+    def awkward_cases(self, t: str) -> Cases:
+        yield "scores", spec(t, 3, 37, 40), spec(t, 3, 40, 50, order=(0, 2, 1)), None, 0.0, 0.158
+        yield "update", spec(t, 70, 21, gap=3, skip=1), spec(t, 21, 45), spec(t, 70, 45, order=(1, 0)), 1.0, -0.5
+        yield "blend", spec(t, 2, 64, 32), spec(t, 2, 32, 24), spec(t, 1, 24), -0.3, 1.0
+
+    def tidy_cases(self, t: str) -> Cases:
+        return ()
+
+
 def batch_shape(*specs: TensorSpec) -> list[int]:
     """The broadcast of all but the last two dimensions."""
     ndim = max(spec.ndim for spec in specs)
@@ -134,19 +172,37 @@ def _stock_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return torch.addmm(bias, a, b) if a.ndim == 2 else torch.baddbmm(bias, a, b)
 
 
+def _stock_addmm(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float) -> Tensor:
+    add = torch.addmm if a.ndim == 2 else torch.baddbmm
+    return add(a.new_empty(()) if addend is None else addend, a, b, beta=beta, alpha=alpha)
+
+
 LINEAR = Linear("linear", F.linear)
 MATMUL = Matmul("matmul", _stock_matmul)
+ADDMM = Addmm("addmm", _stock_addmm)
 
 
-def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, ndim: int | None = None, scaled: bool = False) -> Bound:
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, ndim: int | None = None) -> Bound:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or (ndim and not a.ndim == b.ndim == ndim):
         raise TypeError("stock rejects these operands")
     if ndim == 3 and a.shape[0] != b.shape[0]:
         raise TypeError("bmm does not broadcast")
-    obstacle = "alpha or beta is not 1" if scaled else None
     if b.ndim == 2 and b.stride(0) == 1 and b.stride(1) > 1:
-        return Bound(LINEAR, (a, b.t(), bias), obstacle)
-    return Bound(MATMUL, (a, b, bias), obstacle)
+        return Bound(LINEAR, (a, b.t(), bias))
+    return Bound(MATMUL, (a, b, bias))
+
+
+def _sum(addend: Tensor, a: Tensor, b: Tensor, ndim: int, beta: float, alpha: float) -> Bound:
+    plain, beta, alpha = _product(a, b, addend, ndim), as_float(beta), as_float(alpha)
+    if beta == alpha == 1:
+        return plain
+    if beta:
+        return Bound(ADDMM, (a, b, addend, beta, alpha))
+    # Stock does not read the addend, which may hold NaN, but does check it.
+    are_cast = {addend.dtype, a.dtype} <= _CAST and torch.is_autocast_enabled(a.device.type)
+    if not (broadcasts_to(addend, (*a.shape[:-1], b.shape[-1])) and (addend.dtype == a.dtype or are_cast)):
+        raise TypeError("stock rejects this addend")
+    return Bound(ADDMM, (a, b, None, 0.0, alpha))
 
 
 @spells(F.linear, aten.linear)
@@ -176,9 +232,9 @@ def _bmm(input: Tensor, mat2: Tensor) -> Bound:
 
 @spells(torch.addmm, Tensor.addmm, aten.addmm)
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Bound:
-    return _product(mat1, mat2, input, ndim=2, scaled=(as_float(beta), as_float(alpha)) != (1, 1))
+    return _sum(input, mat1, mat2, 2, beta, alpha)
 
 
 @spells(torch.baddbmm, Tensor.baddbmm, aten.baddbmm)
 def _baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Bound:
-    return _product(batch1, batch2, input, ndim=3, scaled=(as_float(beta), as_float(alpha)) != (1, 1))
+    return _sum(input, batch1, batch2, 3, beta, alpha)

@@ -43,6 +43,11 @@ SPELLINGS = {
         lambda: torch.einsum("...id,...jd->...ij", [heads, -heads]),
         lambda: torch.einsum(a, [0, 1], w, [2, 1]),
     ],
+    "addmm": [
+        lambda: torch.addmm(bias, a, w.t(), alpha=2),
+        lambda: bias.baddbmm(a3, b3, beta=0.5),
+        lambda: torch.baddbmm(torch.full((1, 1, 1), torch.nan), a3, b3, beta=0, alpha=0.125),
+    ],
     "conv1d": [lambda: F.conv1d(image[:, :, 0].clone(), filters[:, :, 0].clone(), padding="valid")],
     "conv2d": [
         lambda: F.conv2d(image, filters, bias, 2, [1, 0]),
@@ -176,6 +181,8 @@ def test_what_cannot_be_shown_safe_runs_stock(fakes, call):
     [
         lambda: torch.mm(a3, b),
         lambda: torch.bmm(a3, b3[:1]),
+        lambda: torch.baddbmm(bias[:5], a3, b3, beta=0, alpha=2),
+        lambda: torch.baddbmm(bias.double(), a3, b3, beta=0, alpha=2),
         lambda: F.linear(a, w.double()),
         lambda: F.linear(a, w, bias[:5]),
         lambda: F.conv2d(image, filters, stride=0),
@@ -186,11 +193,12 @@ def test_what_cannot_be_shown_safe_runs_stock(fakes, call):
     ],
 )
 def test_a_call_that_stock_rejects_raises_stocks_error(fakes, intercept, call):
-    fakes.add("matmul")
+    fakes.add("matmul"), fakes.add("addmm")
     with pytest.raises((RuntimeError, ValueError)) as expected:
         call()
     with amdtune.tuned(intercept=intercept):
         a3 @ b, a3 @ b3[:1]  # the same operands, in a spelling that takes them
+        torch.baddbmm(bias, a3, b3, beta=0, alpha=2)
         with pytest.raises(expected.type) as raised:
             call()
     assert str(raised.value) == str(expected.value)

@@ -79,7 +79,7 @@ def test_opinfo_samples(opinfos, each_winner, fakes, monkeypatch, name, dtype, d
         for op in amdtune.ops.OPS:
             fakes.add(op)
     samples = list(info.sample_inputs(device, dtype))
-    if "addmm" in name:  # torch's samples all scale the product, which leaves them to stock
+    if "addmm" in name:  # torch's samples all scale the product, which makes them another op
         samples += [type(sample)(sample.input, args=sample.args) for sample in samples]
     for sample in samples:
         for intercept in ("function", "dispatch"):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from amdtune.backends.candidate import Kernel, Supports
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, route, why_not_upcast
-from amdtune.ops.gemm import batch_shape
+from amdtune.ops.gemm import ADDMM, batch_shape
 from amdtune.ops.spec import ALIGNMENT, TensorSpec
 
 _MIN_WORK = 2**15  # multiply-adds; below this, one more call costs more than the whole product
@@ -35,6 +35,19 @@ def gemm_route(supports: Supports) -> Callable[[Kernel], Kernel]:
     return add
 
 
+def copying_route(supports: Supports) -> Callable[[Kernel], Kernel]:
+    """As `gemm_route`, for a function that hands other operands to its fourth argument. It serves addmm too."""
+
+    def add(fn: Kernel) -> Kernel:
+        @route(ADDMM.name, supports=lambda *args: _worthwhile(supports, *args[:3]), name=fn.__name__)
+        def scaled(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float) -> Tensor:
+            return fn(a, b, addend, partial(ADDMM.stock, beta=beta, alpha=alpha))
+
+        return gemm_route(supports)(fn)
+
+    return add
+
+
 def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     if b.ndim == 2:
         return F.linear(a, b.t(), bias)
@@ -51,15 +64,21 @@ def swapped(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return out.reshape(*a.shape[:-1], -1) if b.ndim == 2 else out
 
 
+@route(ADDMM.name, supports=lambda *args: _worthwhile(lambda *_: True, *args[:3]), name="swapped")
+def swapped_sum(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float) -> Tensor:
+    addend = None if addend is None else addend.expand(*a.shape[:-1], b.shape[-1]).mT
+    return ADDMM.stock(b.mT, a.mT, addend, beta, alpha).mT
+
+
 def _copy_is_cheap(a: Tensor, b: Tensor, bias: Tensor | None) -> bool | str:
     rows = a.numel() // a.shape[-1] if b.ndim == 2 else a.shape[-2]
     return (rows >= 64 and b.nbytes <= WORKSPACE_BYTES) or "copying the second operand would cost more than it gains"
 
 
-@gemm_route(_copy_is_cheap)
-def transposed(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+@copying_route(_copy_is_cheap)
+def transposed(a: Tensor, b: Tensor, bias: Tensor | None, product: Kernel = _product) -> Tensor:
     """With a copy of the second operand in the other order."""
-    return _product(a, b.mT.contiguous().mT if b.stride(-1) == 1 else b.contiguous(), bias)
+    return product(a, b.mT.contiguous().mT if b.stride(-1) == 1 else b.contiguous(), bias)
 
 
 def _shortfall(b: Tensor) -> tuple[int, int]:
@@ -68,14 +87,14 @@ def _shortfall(b: Tensor) -> tuple[int, int]:
     return -b.shape[-2] % vector, -b.shape[-1] % vector
 
 
-@gemm_route(lambda a, b, bias: any(_shortfall(b)) or "its sizes are aligned already")
-def padded(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+@copying_route(lambda a, b, bias: any(_shortfall(b)) or "its sizes are aligned already")
+def padded(a: Tensor, b: Tensor, bias: Tensor | None, product: Kernel = _product) -> Tensor:
     more_k, more_n = _shortfall(b)
     columns = b.shape[-1]
     b = F.pad(b, (0, more_n, 0, more_k)) if b.stride(-1) == 1 else F.pad(b.mT, (0, more_k, 0, more_n)).mT
     if bias is not None and bias.shape[-1:] == (columns,):
         bias = F.pad(bias, (0, more_n))
-    return _product(F.pad(a, (0, more_k)) if more_k else a, b, bias)[..., :columns]
+    return product(F.pad(a, (0, more_k)) if more_k else a, b, bias)[..., :columns]
 
 
 def _without_repeats(matrices: Tensor) -> Tensor:
@@ -103,7 +122,7 @@ def _upcast_may_gain(a: Tensor, b: Tensor, bias: Tensor | None) -> bool | str:
     return not a.is_cuda or 2 * b.nbytes <= WORKSPACE_BYTES or "the second operand is too large to copy"
 
 
-@gemm_route(_upcast_may_gain)
-def upcast(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+@copying_route(_upcast_may_gain)
+def upcast(a: Tensor, b: Tensor, bias: Tensor | None, product: Kernel = _product) -> Tensor:
     """In fp32, for processors that emulate 16-bit arithmetic."""
-    return _product(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
+    return product(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)

@@ -12,6 +12,7 @@ from amdtune import _private
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
 from amdtune.backends.torch import dnn
+from amdtune.backends.triton import adapters
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import activation, attention, channel_norm, conv, gemm, resample, row_norm
 from amdtune.kernels.triton.launch import Schedule
@@ -65,6 +66,10 @@ def _matmul(a: TensorSpec, b: TensorSpec, bias: TensorSpec | None) -> gemm.Produ
 
 def _linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> gemm.Product:
     return _matmul(x, _transposed(weight), bias)
+
+
+def _addmm(*specs: Any) -> gemm.Product:
+    return adapters.with_scales(_matmul(*specs[:3]), beta=specs[3])
 
 
 def _scaled(*specs: Any) -> gemm.Product:
@@ -169,6 +174,7 @@ _OFFERS: dict[str, list[Offer]] = {
         ]
         for op, product in [("linear", _linear), ("matmul", _matmul)]
     },
+    "addmm": [_product_offer("tiled", _addmm, gemm.tiled_schedules, adapters.ScaledSum, gemm.nearby_tiled_schedules)],
     "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules)],
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _CONV_OFFERS),
     "scaled_dot_product_attention": [
