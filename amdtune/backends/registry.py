@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Protocol, cast
 
@@ -17,6 +17,7 @@ from amdtune.backends.failures import explain
 from amdtune.backends.native import NativeBackend
 from amdtune.backends.subnormals import sparing_gradients
 from amdtune.ops import OPS, Args
+from amdtune.ops.in_place import InPlace, OnCopies
 
 ENTRY_POINT_GROUP = "amdtune.backends"
 STOCK = "stock"
@@ -70,12 +71,18 @@ def register(
         raise TypeError("`backend`, `name` and `version` must be strings")
     if backend in ("", STOCK):
         raise ValueError(f"a backend cannot be called {backend!r}: choose a name of your own")
-    candidate = Candidate.of(fn, backend, name, version, supports)
+    candidate = _pure(op, Candidate.of(fn, backend, name, version, supports))
     with _lock:
         if (backend, name) in _registered.get(op, {}):
             raise ValueError(f"{op} has a candidate {backend}/{name} already: remove it, or pass another `name`")
         _replace(op, {**_registered.get(op, {}), (backend, name): candidate})
     return Registration(op, candidate)
+
+
+def _pure(name: str, candidate: Candidate) -> Candidate:
+    if not isinstance(op := OPS[name], InPlace):
+        return candidate
+    return replace(candidate, build=lambda *args: OnCopies(op, candidate.build(*args)))
 
 
 def _replace(op: str, candidates: dict[tuple[str, str], Candidate]) -> None:
@@ -160,7 +167,7 @@ def candidates(backend: str, op: str, args: Args) -> list[Candidate]:
     """Raises whatever a built-in backend does."""
     serves = backend in BUILT_IN and (backend not in NATIVE or op in native(backend).SERVES)
     built_in = module_of(backend).candidates(op, args) if serves else ()
-    return [*registered(backend, op), *sparing_gradients(op, args, built_in)]
+    return [*registered(backend, op), *(_pure(op, each) for each in sparing_gradients(op, args, built_in))]
 
 
 def offers(backend: str, op: str, args: Args, named: bool = False) -> tuple[list[Candidate], str | None]:

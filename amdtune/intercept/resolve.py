@@ -1,5 +1,6 @@
 """The way from a call that has no route to its winner: recognise it, tune it if the policy says so, choose, and run."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +19,8 @@ from amdtune.intercept.lookup import flattened, misalignment
 from amdtune.intercept.recognise import FORWARD_GRADIENTS, Recognised, can_be_guarded, recognise
 from amdtune.intercept.routes import Route, at_once
 from amdtune.intercept.stay import Stay
-from amdtune.ops import Spelling
+from amdtune.ops import OPS, Spelling
+from amdtune.ops.in_place import InPlace
 from amdtune.tuning.rent import Rent
 from amdtune.tuning.stock import result_if_valid
 from amdtune.tuning.tune import Terms
@@ -125,14 +127,18 @@ def _serve(
     call, policy, results = met.call, stay.routes.policy, stay.routes.results
     results.refresh()
     found = families_of(results).find(call, place)
-    first = miss.FirstRun()
+    first, in_place = miss.FirstRun(), isinstance(OPS[call.op], InPlace)
     if is_miss(found.entry, policy) and not (terms.stock_failed or policy.skips_stock(call.op)):
-        first.run(stock)  # it goes first, so that a call which it rejects raises its error and leaves no trace
+        if not in_place:
+            first.run(stock)  # it goes first, so that a call which it rejects raises its error and leaves no trace
+        elif policy.tunes and not capturing:
+            with contextlib.suppress(Exception), _private.unobserved():  # on copies: its one real run comes last
+                first.run(partial(OPS[call.op].stock, *met.args))
 
     plan = miss.plan_for(stay, met, found, terms, first) if policy.tunes and not capturing else miss.Plan()
     if plan.raced:
         found = families_of(results).find(call, place)
-    choice, result = choose(call, policy, found.entry, plan.absent), first.result
+    choice, result = choose(call, policy, found.entry, plan.absent), None if in_place else first.result
     route.keys, route.expires = (place[1], found.own[1], found.source[1]), plan.expires
 
     # A winner's first run may compile or allocate, which capture forbids.

@@ -18,6 +18,7 @@ from amdtune.intercept.recognise import Recognised, bind
 from amdtune.intercept.routes import Run
 from amdtune.intercept.stay import outside_scopes
 from amdtune.ops import OPS, Args, Call, autocast, stock_of
+from amdtune.ops.in_place import OnCopies
 from amdtune.policy import Policy
 from amdtune.tuning import memory
 from amdtune.tuning.conform import WrongResult, completed, require_like
@@ -59,14 +60,20 @@ def run_best(
                     if why and not policy.tunes:
                         policy.results.warn_of_unused(why)
                     continue
-                plain = completed(call, candidate.build(expected, *args), expected, trial.reuses_result)
+                plain = completed(call, built := candidate.build(expected, *args), expected, trial.reuses_result)
             compiling += candidate.compiles * (time.perf_counter() - began)
-            kernel = _for_device(plain, device)
+            kernel, is_unproven = _for_device(plain, device), glances and (choice.borrowed or trial.blind)
+            if isinstance(built, OnCopies):  # it is looked at first, as it may change the caller's tensors only once
+                if is_unproven:
+                    with _private.unobserved(), outside_scopes():
+                        glance(call, args, kernel(*args), kernel, trial, policy.tolerances_for(call, expected))
+                in_place = built.op.as_stock(completed(call, built.kernel, expected, trial.reuses_result))
+                kernel, is_unproven = _for_device(in_place, device), False
             if _is_hungry(choice, stored):
                 kernel = partial(_run_if_memory_is_plenty, trial.workspace + expected.nbytes, device, kernel)
             result = kernel(*args)
             require_like(out := result[0] if call.statistics else result, expected, device)
-            if glances and (choice.borrowed or trial.blind):
+            if is_unproven:
                 with _private.unobserved(), outside_scopes():
                     glance(call, args, out, _for_device(plain, device), trial, policy.tolerances_for(call, expected))
             return Served(choice, kernel, result, for_good, outdated, compiling)

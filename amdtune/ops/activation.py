@@ -1,9 +1,10 @@
-"""gelu(input, approximate), silu(input, inplace) and the three gated activations of one input."""
+"""gelu(input, approximate), silu(input, inplace), silu_(input) and the three gated activations of one input."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from amdtune.ops import tokens
 from amdtune.ops.base import Args, Bound, Cases, Op, spells
 from amdtune.ops.cases import in_channels_last, spec
 from amdtune.ops.family import Kin, freed, with_free_rows
+from amdtune.ops.in_place import InPlace
 from amdtune.ops.pieces import Piece, Share, along, longest
 
 
@@ -50,6 +52,27 @@ class Silu(Activation):
         yield "rows", spec(t, 2, 9, 512), False
 
 
+class SiluInPlace(InPlace, Activation):
+    changes = (0,)
+
+    def as_stock(self, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def run(input: Tensor) -> Tensor:
+            if (out := kernel(input)).data_ptr() != input.data_ptr():
+                return input.copy_(out)
+            torch.autograd.graph.increment_version(input)  # or backward would not notice the change
+            return input
+
+        return run
+
+    def obstacle(self, *specs: Any) -> str | None:
+        """A copy of such a view has other strides, and stock rejects one whose elements overlap."""
+        return super().obstacle(*specs) if specs[0].is_dense else "the input has gaps or overlaps"
+
+    def awkward_cases(self, t: str) -> Cases:
+        yield "channels_last", in_channels_last(spec(t, 2, 40, 9, 13))
+        yield "unaligned", spec(t, 33, 131, skip=1)
+
+
 class Gated(Activation):
     def __init__(self, name: str, activation: Callable[[Tensor], Tensor]) -> None:
         def stock(input: Tensor) -> Tensor:
@@ -78,6 +101,7 @@ class Gated(Activation):
 
 GELU = Gelu("gelu", lambda input, approximate: F.gelu(input, approximate=approximate))
 SILU = Silu("silu", F.silu)
+SILU_IN_PLACE = SiluInPlace("silu_", partial(F.silu, inplace=True))
 SILU_AND_MUL = Gated("silu_and_mul", F.silu)
 GELU_AND_MUL = Gated("gelu_and_mul", F.gelu)
 GELU_TANH_AND_MUL = Gated("gelu_tanh_and_mul", partial(F.gelu, approximate="tanh"))
@@ -90,4 +114,11 @@ def _gelu(input: Tensor, *, approximate: str = "none") -> Bound:
 
 @spells(F.silu, aten.silu)
 def _silu(input: Tensor, inplace: bool = False) -> Bound:
-    return Bound(SILU, (input, bool(inplace)), "it works in place" if inplace else None)
+    return _silu_in_place(input) if inplace else Bound(SILU, (input, False))
+
+
+@spells(aten.silu_)
+def _silu_in_place(input: Tensor) -> Bound:
+    if input.is_inference() and not torch.is_inference_mode_enabled():
+        raise TypeError("stock refuses to change this tensor")
+    return Bound(SILU_IN_PLACE, (input,))

@@ -63,6 +63,11 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         stored = [dim for dim in range(self.ndim) if self.strides[dim]]
         return sorted(stored, key=lambda dim: (-self.strides[dim], self.shape[dim] == 1))
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements fill a run of memory, in any order."""
+        return self.span == self.numel and not any(self._gaps().values())
+
     def _gaps(self) -> dict[int, int]:
         """Unused elements after each step of a dimension; negative where steps overlap."""
         gaps, extent = {}, 1

@@ -67,6 +67,7 @@ SPELLINGS = {
     ],
     "gelu": [lambda: F.gelu(a), lambda: F.gelu(a, approximate="tanh")],
     "silu": [lambda: F.silu(a)],
+    "silu_": [lambda: F.silu(a.clone(), inplace=True), lambda: aten.silu_(image.mT.clone())],
     "silu_and_mul": [lambda: functional.silu_and_mul(a3)],
     "gelu_and_mul": [lambda: functional.gelu_and_mul(a3)],
     "gelu_tanh_and_mul": [lambda: functional.gelu_tanh_and_mul(a3)],

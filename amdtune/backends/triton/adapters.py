@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amdtune.kernels.triton import gemm
+from amdtune.kernels.triton import activation, gemm
 from amdtune.kernels.views import scratch
 
 
@@ -25,3 +25,11 @@ class ScaledSum(gemm.Tiled):
             addend = addend.new_empty(addend.shape, dtype=torch.float32).copy_(addend).mul_(beta)
         root = a.new_full((), math.sqrt(abs(alpha)), dtype=torch.float32)
         return super().__call__(a, b, root if alpha > 0 else -root, root, addend)
+
+
+class InPlace(activation.Plain):
+    """Each lane reads an element before it writes it."""
+
+    def __call__(self, x: Tensor, *_: object) -> Tensor:
+        self._launch(x, x)
+        return x

@@ -117,13 +117,13 @@ def _attention_refusal(*specs: Any) -> str | None:
     return attention.Problem(*specs).refusal()
 
 
-def _activation_offer(function: Callable[..., activation.Function]) -> Offer:
+def _activation_offer(function: Callable[..., activation.Function], kernel: Any = activation.Plain) -> Offer:
     return Offer(
         "pointwise",
-        lambda x, _: activation.plain_refusal(x),
-        lambda chip, x, _: activation.plain_schedules(chip, x),
-        lambda chip, schedule, _, x, option: activation.Plain(chip, schedule, function(option), x),
-        lambda chip, x, _: activation.all_schedules(chip, x.numel),
+        lambda x, *_: activation.plain_refusal(x),
+        lambda chip, x, *_: activation.plain_schedules(chip, x),
+        lambda chip, schedule, _, x, *options: kernel(chip, schedule, function(*options), x),
+        lambda chip, x, *_: activation.all_schedules(chip, x.numel),
     )
 
 
@@ -210,6 +210,7 @@ _OFFERS: dict[str, list[Offer]] = {
     "rms_norm": [_row_norm_offer(row_norm.RmsNorm)],
     "gelu": [_activation_offer(lambda approximate: "gelu_tanh" if approximate == "tanh" else "gelu")],
     "silu": [_activation_offer(lambda _: "silu")],
+    "silu_": [_activation_offer(lambda: "silu", adapters.InPlace)],
     "silu_and_mul": [_gated_offer("silu")],
     "gelu_and_mul": [_gated_offer("gelu")],
     "gelu_tanh_and_mul": [_gated_offer("gelu_tanh")],

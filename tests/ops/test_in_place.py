@@ -1,0 +1,65 @@
+"""An op that changes its arguments does so once for each call, whoever serves it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import amdtune
+from tests.fakes import only_row
+
+
+def unseen_by_autograd(x):
+    """As a kernel of Triton's works."""
+    x.data.copy_(F.silu(x))
+    return x
+
+
+SILUS = {"in_place": unseen_by_autograd, "pure": F.silu, "wrong": lambda x: x.add_(1)}
+
+
+@pytest.mark.parametrize("on_miss", ["tune", "later", "record"])
+@pytest.mark.parametrize("cost", [0.5, 2])
+@pytest.mark.parametrize("kind", SILUS)
+def test_silu_changes_its_input_once(fakes, intercept, kind, cost, on_miss):
+    fakes.add("silu_", SILUS[kind], cost=cost)
+    with amdtune.tuned(intercept=intercept, on_miss=on_miss) as scope:
+        for rows in [40] * 3 + [70] * 12:  # a miss, hits, and a size that borrows
+            whole = torch.randn(2, rows, 8)
+            x, expected = whole[1], torch.stack([whole[0], whole[1] * whole[1].sigmoid()])
+            assert F.silu(x, inplace=True) is x
+            torch.testing.assert_close(whole, expected)
+            amdtune.tune_pending()
+    wins = kind != "wrong" and cost < 1 and on_miss != "record"
+    assert any(row.backend == "fake" for row in scope.report().rows) == wins
+
+
+def test_backward_notices_the_change(fakes):
+    fakes.add("silu_", unseen_by_autograd)
+    weight = torch.ones(8, requires_grad=True)
+    with amdtune.tuned() as scope:
+        for _ in range(2):
+            loss = (weight * (x := torch.randn(8))).sum()
+            F.silu(x, inplace=True)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+    assert only_row(scope).backend == "fake"
+
+
+def test_silu_in_training(fakes):
+    fakes.add("silu_", unseen_by_autograd)
+    x = torch.randn(4, 8, requires_grad=True)
+    expected = torch.autograd.grad(F.silu(x * 2).sum(), x)
+    with amdtune.tuned(intercept="dispatch") as scope:
+        for _ in range(2):
+            torch.testing.assert_close(torch.autograd.grad(F.silu(x * 2, inplace=True).sum(), x), expected)
+    assert only_row(scope).backend == "fake"
+
+
+def test_what_stock_refuses_to_change_raises(fakes, intercept):
+    fakes.add("silu_", unseen_by_autograd)
+    with amdtune.tuned(intercept=intercept):
+        with torch.inference_mode():
+            frozen = F.silu(torch.randn(4, 8), inplace=True)
+        for x in (frozen, torch.randn(8).expand(4, 8), torch.randn(4, 8, requires_grad=True)):
+            with pytest.raises(RuntimeError, match=r"inference tensor|single memory location|leaf Variable"):
+                F.silu(x, inplace=True)
