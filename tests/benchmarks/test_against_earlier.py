@@ -67,9 +67,11 @@ def test_a_call(name, earlier, device, benchmark, figures):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_model(form, workload, earlier, benchmark, figures):  # noqa: F811
-    packages = {"this": amdtune, **earlier}
-    runs = {label: partial(workload.call, workload.settled(each, **FORMS[form])) for label, each in packages.items()}
+def test_a_model(form, workload, earlier, folder, benchmark, figures):  # noqa: F811
+    """With the same winners, so that only the core differs. Leaving Triton out saves minutes of compiling."""
+    policy = {"backends": ["torch", "hip"], "persist": folder / f"{workload.name}-shared.jsonl", **FORMS[form]}
+    packages = {**earlier, "this": amdtune}
+    runs = {label: partial(workload.call, workload.settled(each, **policy)) for label, each in packages.items()}
     runs["stock"] = workload.stock
     seconds = {label: [] for label in runs}
 

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.gpu
 SIZES = [(1024, 1024), (896, 1152), (1216, 832), (768, 1344), (1152, 896), (832, 1216), (768, 768), (1000, 1000)]
 SIZES += [(640, 1536), (1080, 920)]
 DAY = SIZES[:1] + random.Random(0).sample(SIZES[1:] + 2 * SIZES, 29)
-PAUSE = 3  # seconds in which the person looks at an image
+PAUSE = 3  # seconds in which the person looks at an image. A host is slower after one, so every side has them
 
 
 @pytest.fixture
@@ -106,8 +106,8 @@ def stock_day():
 
 @pytest.mark.parametrize("on_miss", ["tune", "later"])
 def test_a_day_of_sdxl_images(on_miss, stock_day, afresh, benchmark, figures):
-    stock_day[:] = stock_day or afresh(make_images, None, DAY, 0)
-    ours = benchmark.pedantic(afresh, (make_images, {"on_miss": on_miss}, DAY, PAUSE * (on_miss == "later")), rounds=1)
+    stock_day[:] = stock_day or afresh(make_images, None, DAY, PAUSE)
+    ours = benchmark.pedantic(afresh, (make_images, {"on_miss": on_miss}, DAY, PAUSE), rounds=1)
     ratios = [mine / theirs for mine, theirs in zip(ours, stock_day, strict=True)]
     for row, seconds in [("stock", stock_day), (on_miss, ours)]:
         figures(

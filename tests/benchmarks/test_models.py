@@ -13,11 +13,10 @@ from torch.utils._pytree import tree_leaves
 import amdtune
 from amdtune import cli
 from tests.benchmarks import processes, workloads
-from tests.benchmarks.test_interception import EmptyMode
 
 SPEED, FIRST, MEMORY = "speed-up over stock", "seconds for the first call", "peak memory over stock's"
 ERROR = "largest error against fp32, over the output's scale"
-MOST_CALLS_TO_SETTLE = 60
+MOST_CALLS_TO_SETTLE, CALLS_TO_STEP_ASIDE = 60, 13
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +49,10 @@ class Workload:
 
     def settled(self, package=amdtune, **policy):
         """A decorated copy that shares the weights, and has its verdict."""
-        model = package.tuned(copy.copy(self.model), persist=self.results, **policy)
+        model = package.tuned(copy.copy(self.model), **{"persist": self.results, **policy})
         for _ in range(MOST_CALLS_TO_SETTLE):
             self.call(model)
-            if package.report(model).whole_calls[0].form:
+            if all(call.form for call in package.report(model).whole_calls):
                 break
         for _ in range(3):
             self.call(model)
@@ -89,39 +88,35 @@ def compare(workload, versus, figures):
     return measure
 
 
-def test_first_calls(workload, folder, benchmark, figures):
-    """On an empty cache of results and of Triton's binaries; then in a second process, which must time nothing."""
+@pytest.mark.parametrize("start", ["stock_alone", "empty_cache", "stored_results"])
+def test_first_call(start, workload, folder, benchmark, figures):
+    """In a new process. With no results and no compiled kernel; and then with both, when it must time nothing."""
     caches = {"AMDTUNE_PERSIST": str(workload.results), "TRITON_CACHE_DIR": str(folder / f"triton-{workload.name}")}
     caches["XDG_CACHE_HOME"] = str(folder / f"cache-{workload.name}")
-    measured = []
-
-    def three_processes():
-        for form in ("stock", "tuned", "tuned"):
-            with processes.new_process() as pool:
-                measured.append(pool.submit(processes.first_call, workload.name, form, caches).result())
-
-    benchmark.pedantic(three_processes, rounds=1)
-    (stock, _), (cold, races), (warm, races_again) = measured
-    figures(FIRST, workload.name, stock=stock, empty_cache=cold, stored_results=warm, races=races, again=races_again)
+    with processes.new_process() as pool:
+        job = pool.submit(processes.first_call, workload.name, "stock" if start == "stock_alone" else "tuned", caches)
+        seconds, races = benchmark.pedantic(job.result, rounds=1)
+    figures(FIRST, workload.name, **{start: seconds})
     os.environ.update({name: caches[name] for name in ("TRITON_CACHE_DIR", "XDG_CACHE_HOME")})
-    assert races
-    assert not races_again
+    assert bool(races) == (start == "empty_cache")
 
 
 def test_with(workload, compare, figures):
     scope = amdtune.tuned(persist=workload.results)
     run = partial(workload.within, scope)
-    run()
+    for _ in range(CALLS_TO_STEP_ASIDE):
+        run()
     figures(MEMORY, workload.name, ratio=peak_memory(run) / peak_memory(workload.stock))
     compare("with", run)
     print(scope.report())
 
 
-def test_with_against_an_empty_mode(workload, versus, figures):
-    scope = amdtune.tuned(persist=workload.results)
-    runs = partial(workload.within, scope), partial(workload.within, EmptyMode())
-    ours, empty = versus(*runs, rounds=processes.rounds_for(workload.name))
-    figures(SPEED, workload.name, with_over_empty_mode=empty / ours)
+def test_with_against_the_decorator(workload, versus, figures):
+    block = partial(workload.within, amdtune.tuned(persist=workload.results))
+    for _ in range(CALLS_TO_STEP_ASIDE):
+        block()
+    ours, theirs = versus(block, partial(workload.call, workload.settled()), rounds=processes.rounds_for(workload.name))
+    figures(SPEED, workload.name, with_over_decorator=theirs / ours)
 
 
 def test_decorator(workload, compare):
