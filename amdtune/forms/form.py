@@ -10,6 +10,7 @@ from amdtune import _private
 from amdtune.forms.arguments import Arguments
 from amdtune.intercept import layout
 from amdtune.intercept.enter import call_as_stock_would, enclosing, staying
+from amdtune.intercept.routes import Expiry
 from amdtune.intercept.stay import Owner, Stay
 from amdtune.ops import OPS
 from amdtune.tuning import Budget
@@ -24,6 +25,7 @@ class Outcome(NamedTuple):
     stay: Stay | None = None  # in which the function ran, if it did
     prepared: bool = False  # the form used this call to get ready, so its time says nothing
     refusal: str | None = None  # why no form of this class will ever serve such calls
+    until: Expiry | None = None  # when the refusal ends after all, and the forms race anew
 
 
 class Invocation(NamedTuple):
@@ -71,6 +73,10 @@ class Form(ABC):
     @abstractmethod
     def entrants(cls, scope: Owner, first: Stay, device: torch.device) -> Iterator["Form | str"]:
         """Those worth a race, going by the first call, which was intercepted. Text is a note for the report."""
+
+    @classmethod  # noqa: B027
+    def foresee(cls, call: Invocation, first: Stay, device: torch.device) -> None:
+        """A race will come. Work for it may be queued already."""
 
     @abstractmethod
     def run(self, call: Invocation) -> Outcome: ...

@@ -37,6 +37,10 @@ class Lease:
                 self._doubts.add(expiry)
         return are_current
 
+    def end_at(self, expiry: Expiry | None) -> None:
+        if expiry:
+            self._doubts.add(expiry)
+
     def collect_rents(self) -> None:
         """For a form that intercepts nothing, so that no hit is counted. It ends when a call has earned its race."""
         calls = [(rent.hits_to_pay - rent.hits) / hits for rent, hits in self._rents.items()]

@@ -19,7 +19,8 @@ from amdtune.policy import Policy
 from amdtune.tuning import timing
 from amdtune.tuning.devices import is_capturing
 
-_CIRCUMSTANCES = ("memory", "other threads run", "as many graphs")  # of a refusal that must not bind a later process
+# Of a refusal that must not bind a later process.
+_CIRCUMSTANCES = ("memory", "other threads run", "as many graphs", "the compiler")
 
 
 class FormRace:
@@ -48,6 +49,7 @@ class FormRace:
             outcome = form.run(call)
             if outcome.refusal:  # from now on, the best of the other forms
                 self.notes.append(outcome.refusal)
+                self.lease.end_at(outcome.until)
                 others = [self._forms[name] for name in self._unlike(form) if name in self.times]
                 self.winner = min(others, key=lambda other: self.times[other.name], default=Intercepted())
             return outcome.result
@@ -69,6 +71,8 @@ class FormRace:
             is_worth_it = stock_must_not_run(first) or overhead.saves_far_more(first.add_to(Tally()))
             self.winner = Intercepted() if is_worth_it else Stock(call.scope)
             self.notes.append("its forms race once its calls are tuned")
+            for form in FORMS:
+                form.foresee(call, first, device)
             return result
         entrants = [each for form in FORMS for each in form.entrants(call.scope, first, device)]
         self.notes += [each for each in entrants if isinstance(each, str)]
@@ -86,6 +90,8 @@ class FormRace:
             self.notes.append("there is no stored verdict, and whole calls are raced only where misses are")
         else:
             self._standings = Standings(list(self._forms), self.notes)
+            for form in FORMS:
+                form.foresee(call, first, device)
             self._settle_if_won()
         return result
 
@@ -95,6 +101,7 @@ class FormRace:
         outcome: Outcome
         outcome, seconds = timing.time_whole_call(partial(form.run, call))
         if outcome.refusal:
+            self.lease.end_at(outcome.until)
             if any(circumstance in outcome.refusal for circumstance in _CIRCUMSTANCES):
                 self._place = None
             for name in self._forms.keys() - self._unlike(form):
