@@ -8,6 +8,12 @@ from amdtune.tuning.samples import Sample, random_args
 from amdtune.tuning.watch import Watch
 
 
+def has_triton_kernel(case):
+    if case.op.startswith("conv_transpose"):
+        return case.name not in ("gaps_between", "uneven")
+    return "backward" not in case.op
+
+
 def sample_of(case, device):
     return Sample(OPS[case.op], random_args(OPS[case.op], case.specs, device), synthetic=True)
 

@@ -1,6 +1,6 @@
 """The tunable ops, one file a family. Importing a family adds it to `OPS` and `SPELLINGS`."""
 
-from amdtune.ops import activation, attention, conv, conv_backward, gemm, norm, resample, scaled_mm
+from amdtune.ops import activation, attention, conv, conv_backward, conv_transpose, gemm, norm, resample, scaled_mm
 from amdtune.ops.base import (
     OPS,
     SPELLINGS,
@@ -32,6 +32,7 @@ __all__ = [
     "attention",
     "conv",
     "conv_backward",
+    "conv_transpose",
     "default_tolerance",
     "describe",
     "family_of",

@@ -14,6 +14,7 @@ from amdtune._private import aten
 from amdtune.ops import switches
 from amdtune.ops.base import Bound, Cases, Op, as_int, as_ints, spells, wide_dtype
 from amdtune.ops.cases import in_channels_last, spec
+from amdtune.ops.conv_transpose import bind_transposed
 from amdtune.ops.family import Kin, freed
 from amdtune.ops.pieces import Piece, Share, longest
 from amdtune.ops.spec import TensorSpec
@@ -43,13 +44,6 @@ def windows(
 def hangs_in_channels_last(x: Tensor, groups: int) -> bool:
     """In torch 2.13, oneDNN never returns from some depthwise bf16 convolutions with filters of 15 taps or more."""
     return x.is_cpu and groups > 1 and x.element_size() == 2
-
-
-def conv_switches(device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
-    found = {"cuda": switches.CUDNN + [switches.MIOPEN_NHWC] * bool(torch.version.hip), "cpu": [switches.MKLDNN]}
-    if device_type in found and dtype == torch.float32:
-        return [*found[device_type], switches.REDUCED_FP32[device_type, "conv"]]
-    return found.get(device_type, [])
 
 
 def conv_kin(x: TensorSpec, out: TensorSpec, dims: int, *others: Any) -> Kin:
@@ -119,7 +113,7 @@ class Conv(Op):
         args[1].mul_(args[1][0].numel() ** -0.5)
 
     def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
-        return conv_switches(device_type, dtype)
+        return switches.of_convolution(device_type, dtype)
 
     def flows_channels_last(self, *args: Any) -> bool:
         """A convolution starts the flow. On a CPU, a 16-bit result could reach one that hangs on it."""
@@ -203,6 +197,8 @@ def _convolution(
     output_padding: Any,
     groups: int,
 ) -> Bound:
-    if transposed or any(output_padding) or input.ndim != weight.ndim or weight.ndim - 2 not in CONVS:
-        raise TypeError("not a forward convolution")
+    if input.ndim != weight.ndim or weight.ndim - 2 not in CONVS or (any(output_padding) and not transposed):
+        raise TypeError("not a convolution in one to three dimensions")
+    if transposed:
+        return bind_transposed(weight.ndim - 2, input, weight, bias, stride, padding, output_padding, groups, dilation)
     return _conv(weight.ndim - 2, input, weight, bias, stride, padding, dilation, groups)

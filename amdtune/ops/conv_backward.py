@@ -14,7 +14,7 @@ from amdtune._private import aten
 from amdtune.ops import switches
 from amdtune.ops.base import Bound, Cases, Op, as_ints, spells, wide_dtype
 from amdtune.ops.cases import spec
-from amdtune.ops.conv import CONVS, conv_kin, conv_switches, windows, zero_pad
+from amdtune.ops.conv import CONVS, conv_kin, windows, zero_pad
 from amdtune.ops.family import Kin
 
 
@@ -50,7 +50,7 @@ class ConvBackward(Op):
         args[0].mul_(args[0][:, 0].numel() ** -0.25)  # sums over all pixels must stay within fp16's range
 
     def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
-        return conv_switches(device_type, dtype)
+        return switches.of_convolution(device_type, dtype)
 
     def work(self, *specs: Any) -> int:
         return math.prod([*specs[0].shape, *specs[2].shape[1:]])

@@ -135,3 +135,10 @@ ROCM_ATTENTION = [
     Switch("sdp.flash_library", _flash_library, _cuda.preferred_rocm_fa_library, "aotriton", None),
     _variable("sdp.aotriton_experimental", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "0"),
 ]
+
+
+def of_convolution(device_type: str, dtype: torch.dtype) -> list[Switch]:
+    found = {"cuda": CUDNN + [MIOPEN_NHWC] * bool(torch.version.hip), "cpu": [MKLDNN]}
+    if device_type in found and dtype == torch.float32:
+        return [*found[device_type], REDUCED_FP32[device_type, "conv"]]
+    return found.get(device_type, [])

@@ -16,7 +16,7 @@ from amdtune.kernels.views import channels_last
 from amdtune.ops import OPS
 from amdtune.ops.cases import Case, cases, spec
 from amdtune.tuning.samples import Sample
-from tests.contract import sample_of, verify
+from tests.contract import has_triton_kernel, sample_of, verify
 from tests.fakes import ROOT
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -83,7 +83,7 @@ def test_candidates_match_the_reference(case, device):
     if case.name == "per_row" and not ON_GPU and torch.__version__ < "2.13":
         pytest.skip("stock has only per-tensor scales on a CPU")
     ran = hold_to_contract(case.op, sample_of(case, device))
-    if "triton" in BACKENDS and "backward" not in case.op:
+    if "triton" in BACKENDS and has_triton_kernel(case):
         assert "triton" in ran
     elif not ran:
         pytest.skip("no route through torch takes it")
@@ -184,7 +184,7 @@ def test_triton_kernels_in_the_interpreter(chosen):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
     run = subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-5000:]
-    assert int(run.stdout.splitlines()[-1].split()[0]) >= sum("backward" not in case.op for case in cases("float32"))
+    assert int(run.stdout.splitlines()[-1].split()[0]) >= sum(map(has_triton_kernel, cases("float32")))
 
 
 @pytest.mark.gpu

@@ -55,6 +55,12 @@ SPELLINGS = {
         lambda: torch.convolution(image, filters, None, [1], [0], [1], False, [0], 1),
     ],
     "conv3d": [lambda: F.conv3d(video, filters[:, :, None], groups=1)],
+    "conv_transpose1d": [lambda: F.conv_transpose1d(a3, b3.reshape(4, 6, 4), bias, 2)],
+    "conv_transpose2d": [
+        lambda: F.conv_transpose2d(image, filters[:4], ones, stride=2, padding=1, output_padding=(1, 0)),
+        lambda: torch.convolution(image, filters[:4], None, [2], [0], [2], True, [1], 2),
+    ],
+    "conv_transpose3d": [lambda: F.conv_transpose3d(video, filters[:4, :, None], dilation=2)],
     "group_norm": [lambda: F.group_norm(image, 2, ones, ones), lambda: torch.group_norm(image, 4, eps=1e-3)],
     "layer_norm": [lambda: F.layer_norm(a3, [8], w[0], w[1]), lambda: torch.layer_norm(a3, (4, 8))],
     "rms_norm": [lambda: F.rms_norm(a3, (8,), w[0]), lambda: torch.rms_norm(a3, [8], eps=1e-6)],

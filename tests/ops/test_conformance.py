@@ -23,6 +23,7 @@ OPINFOS = ["matmul", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"] +
     for name in (
         *("linear", "conv1d", "conv2d", "conv3d", "group_norm", "layer_norm", "rms_norm", "batch_norm", "gelu", "silu"),
         *("scaled_dot_product_attention", "pad.constant", "pad.replicate", "interpolate.nearest"),
+        *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     )
 ]
 
@@ -146,6 +147,19 @@ def test_convolutions_of_any_views(each_winner, intercept, data, dims, groups, d
     )
     conv = getattr(F, f"conv{dims}d")
     each_winner(lambda: conv(x, weight, bias, stride, padding, dilation, groups), intercept)
+
+
+@PROPERTY
+@given(st.data(), st.integers(1, 3), st.integers(1, 2), dtypes)
+def test_transposed_convolutions_of_any_views(each_winner, data, dims, groups, dtype):
+    stride, taps, padding, size = (data.draw(st.tuples(*[st.integers(low, 3)] * dims)) for low in (1, 1, 0, 1))
+    kernel = [n * step for n, step in zip(taps, stride, strict=True)] if data.draw(st.booleans()) else taps
+    size = [n + 2 * pad // step + 1 for n, pad, step in zip(size, padding, stride, strict=True)]
+    more = [data.draw(st.integers(0, step - 1)) for step in stride]
+    batch, channels, filters = (data.draw(st.integers(1, 3)) for _ in range(3))
+    shapes = (batch, channels * groups, *size), (channels * groups, filters, *kernel), (filters * groups,)
+    operands, conv = [data.draw(views(shape, dtype)) for shape in shapes], getattr(F, f"conv_transpose{dims}d")
+    each_winner(lambda: conv(*operands, stride, padding, more, groups), "function")
 
 
 @PROPERTY

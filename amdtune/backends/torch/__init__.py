@@ -5,11 +5,20 @@ from collections.abc import Iterable
 import torch
 
 from amdtune.backends.candidate import Candidate
-from amdtune.backends.torch import attention, chunked_attention, conv, conv_backward, gemm
+from amdtune.backends.torch import attention, chunked_attention, conv, conv_backward, conv_transpose, gemm
 from amdtune.backends.torch.routes import ROUTES
 from amdtune.ops import Args
 
-__all__ = ["attention", "candidates", "chunked_attention", "conv", "conv_backward", "gemm", "why_unusable"]
+__all__ = [
+    "attention",
+    "candidates",
+    "chunked_attention",
+    "conv",
+    "conv_backward",
+    "conv_transpose",
+    "gemm",
+    "why_unusable",
+]
 
 
 def why_unusable(device: torch.device) -> str | None:

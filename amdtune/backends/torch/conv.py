@@ -18,6 +18,20 @@ CONVS = ("conv1d", "conv2d", "conv3d")
 _MIN_WORK = 2**15  # multiply-adds
 
 
+def run_with_library(enabled: bool, *args: Any) -> Tensor:
+    """`torch.convolution` as under this value of `cudnn.enabled`, but for this call alone."""
+    deterministic = _private.deterministic() or _private.cudnn_deterministic()
+    benchmark = tf32 = False
+    out: Tensor = _private.convolution(*args, benchmark, deterministic, enabled, tf32)
+    return out
+
+
+def why_columns_are_large(x: Tensor, column_bytes: int) -> str | None:
+    """Not by free memory, or a later process with more of it would find the race unfinished, and run it again."""
+    limit = max(WORKSPACE_BYTES, torch.cuda.get_device_properties(x.device).total_memory // 16)
+    return "the unfolded input would take too much memory" if column_bytes > limit else None
+
+
 class Conv(NamedTuple):
     x: Tensor
     weight: Tensor
@@ -44,12 +58,7 @@ class Conv(NamedTuple):
         return torch.convolution(*self[:6], False, (0,) * len(self.stride), self.groups)
 
     def run_with_library(self, enabled: bool) -> Tensor:
-        """As under this value of `cudnn.enabled`, but for this call alone."""
-        geometry = *self[:6], False, (0,) * len(self.stride), self.groups
-        deterministic = _private.deterministic() or _private.cudnn_deterministic()
-        benchmark = tf32 = False
-        out: Tensor = _private.convolution(*geometry, benchmark, deterministic, enabled, tf32)
-        return out
+        return run_with_library(enabled, *self[:6], False, (0,) * len(self.stride), self.groups)
 
     def part(self, images: slice, *outputs: slice) -> "Conv":
         """The convolution that gives just these outputs."""
@@ -146,9 +155,7 @@ def _bypass_may_gain(conv: Conv) -> bool | str:
         return "stock does not use MIOpen or cuDNN here"
     if conv.groups == conv.x.shape[1]:  # torch has direct depthwise kernels
         return True
-    # Not by free memory, or a later process with more of it would find the race unfinished, and run it again.
-    limit = max(WORKSPACE_BYTES, torch.cuda.get_device_properties(conv.x.device).total_memory // 16)
-    return conv.column_bytes <= limit or "the unfolded input would take too much memory"
+    return why_columns_are_large(conv.x, conv.column_bytes) or True
 
 
 @conv_route(*CONVS, supports=_bypass_may_gain)

@@ -11,14 +11,17 @@ import triton
 from amdtune import _private
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
+from amdtune.backends.subpixel import Subpixel, why_not_subpixel
 from amdtune.backends.torch import dnn
 from amdtune.backends.triton import adapters
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import activation, attention, channel_norm, conv, gemm, resample, row_norm
 from amdtune.kernels.triton.launch import Schedule
 from amdtune.kernels.triton.library_conv import LibraryConv
-from amdtune.kernels.views import as_planes, is_vector
+from amdtune.kernels.views import as_planes, channels_last, is_vector
 from amdtune.ops import Args, TensorSpec
+from amdtune.ops.conv import CONVS
+from amdtune.ops.conv_transpose import TRANSPOSED, Transposed
 from amdtune.ops.switches import SDP_KERNELS
 
 VERSION = f"{triton.__version__}+{source_version('triton')}"
@@ -145,6 +148,25 @@ def _row_norm_offer(kernel: Callable[..., Kernel]) -> Offer:
     )
 
 
+def _subpixel_offer(plain: Offer) -> Offer:
+    def specs_of_plain(specs: Args) -> Args:
+        return Subpixel(Transposed(*specs)).specs(*specs[:3])
+
+    def build(chip: Chip, schedule: Schedule, result: TensorSpec, *specs: Any) -> Kernel:
+        inner = specs_of_plain(specs)
+        out = TensorSpec.contiguous(CONVS[result.ndim - 2].result_shape(*inner), result.dtype)
+        out = channels_last(out) if result.strides[1] == 1 else out
+        return partial(Subpixel(Transposed(*specs)).run, plain.build(chip, schedule, out, *inner))
+
+    return Offer(
+        f"subpixel_{plain.name}",
+        lambda *specs: why_not_subpixel(Transposed(*specs)) or plain.refusal(*specs_of_plain(specs)),
+        lambda chip, *specs: plain.schedules(chip, *specs_of_plain(specs)),
+        build,
+        lambda chip, *specs: plain.nearby(chip, *specs_of_plain(specs)),
+    )
+
+
 # Kernels, like their schedules, are in order of promise.
 _CONV_OFFERS = [
     Offer(
@@ -177,6 +199,7 @@ _OFFERS: dict[str, list[Offer]] = {
     "addmm": [_product_offer("tiled", _addmm, gemm.tiled_schedules, adapters.ScaledSum, gemm.nearby_tiled_schedules)],
     "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules)],
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _CONV_OFFERS),
+    **{op.name: [_subpixel_offer(_CONV_OFFERS[0])] for op in TRANSPOSED.values()},
     "scaled_dot_product_attention": [
         Offer(
             "flash",

@@ -15,6 +15,7 @@ from amdtune.backends import own_kernels
 from amdtune.kernels.views import channels_last
 from amdtune.ops import OPS, TensorSpec
 from amdtune.ops.cases import Case, cases, spec
+from tests.contract import has_triton_kernel
 from tests.kernels.triton.absent_gpu import PROCESSORS, absent_chip
 
 triton = pytest.importorskip("triton")
@@ -126,6 +127,6 @@ def test_fp8_uses_matrix_units_where_the_chip_has_them(chip, compiled):
 
 
 @pytest.mark.skipif(not FULL_SWEEP, reason="set AMDTUNE_FULL_SWEEP=1")
-@pytest.mark.parametrize("case", [case for case in cases("float16") if "backward" not in case.op], ids=str)
+@pytest.mark.parametrize("case", [case for case in cases("float16") if has_triton_kernel(case)], ids=str)
 def test_awkward_cases_compile_and_fit_in_lds(chip, compiled, case):
     assert [name for name, binary in compiled(case) if binary.metadata.shared > chip.shared_bytes] == []
