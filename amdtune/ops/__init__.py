@@ -1,6 +1,17 @@
 """The tunable ops, one file a family. Importing a family adds it to `OPS` and `SPELLINGS`."""
 
-from amdtune.ops import activation, attention, conv, conv_backward, conv_transpose, gemm, norm, resample, scaled_mm
+from amdtune.ops import (
+    activation,
+    attention,
+    channel_norm,
+    conv,
+    conv_backward,
+    conv_transpose,
+    gemm,
+    norm,
+    resample,
+    scaled_mm,
+)
 from amdtune.ops.base import (
     OPS,
     SPELLINGS,
@@ -30,6 +41,7 @@ __all__ = [
     "Tolerance",
     "activation",
     "attention",
+    "channel_norm",
     "conv",
     "conv_backward",
     "conv_transpose",

@@ -51,6 +51,7 @@ class Op:
     takes_fp8 = False  # in place of the wider floats
     # Of a call's arguments, what aten's operator returns beside the result. None if no candidate may serve training.
     statistics: Callable[..., tuple[Tensor, ...]] | None = None
+    statistics_dtype: Callable[..., torch.dtype]  # theirs, from the first and the last tensor's dtypes and the device
 
     def __init__(self, name: str, stock: Callable[..., Tensor]) -> None:
         self.name, self.stock = name, stock

@@ -32,3 +32,9 @@ class OnCopies:
 
     def __call__(self, *args: Any) -> Tensor:
         return self.op.as_stock(self.kernel)(*self.op.copies(args))
+
+    @property
+    def with_statistics(self) -> Callable[..., Any]:
+        """Only if the kernel has it."""
+        everything = self.kernel.with_statistics  # type: ignore[attr-defined]
+        return lambda *args: everything(*self.op.copies(args))

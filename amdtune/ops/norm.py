@@ -19,6 +19,7 @@ from amdtune._private import aten
 from amdtune.ops import tokens
 from amdtune.ops.base import Args, Bound, Cases, ImageOp, Op, as_float, as_int, as_ints, spells
 from amdtune.ops.cases import in_channels_last, spec
+from amdtune.ops.channel_norm import BATCH_NORM_TRAINING
 from amdtune.ops.family import Kin, with_free_rows
 from amdtune.ops.pieces import Piece, Share, along, cut, longest
 
@@ -37,7 +38,7 @@ def _group_statistics(
 
 
 @functools.cache
-def statistics_dtype(dtype: torch.dtype, parameters: torch.dtype, device: torch.device) -> torch.dtype:
+def _statistics_dtype(dtype: torch.dtype, parameters: torch.dtype, device: torch.device) -> torch.dtype:
     """In which stock keeps a group's mean, and so in which backward reads it."""
     x, weight = torch.ones(1, 1, 2, dtype=dtype, device=device), torch.ones(1, dtype=parameters, device=device)
     return torch.native_group_norm(x, weight, weight, 1, 1, 2, 1, 1e-5)[1].dtype
@@ -45,7 +46,7 @@ def statistics_dtype(dtype: torch.dtype, parameters: torch.dtype, device: torch.
 
 class GroupNorm(ImageOp):
     autocast = "float32"
-    statistics = staticmethod(_group_statistics)
+    statistics, statistics_dtype = staticmethod(_group_statistics), staticmethod(_statistics_dtype)
 
     def piece(self, share: Share, *args: Any) -> Piece:
         x, groups, weight, bias, eps = args
@@ -195,13 +196,17 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Bound:
-    if training or running_mean is None or running_var is None:
-        raise TypeError("it computes statistics")
+    if training:
+        return Bound(
+            BATCH_NORM_TRAINING, (input, running_mean, running_var, weight, bias, as_float(momentum), as_float(eps))
+        )
+    if running_mean is None or running_var is None:
+        raise TypeError("stock needs these statistics")
     return Bound(BATCH_NORM, (input, running_mean, running_var, weight, bias, False, 0.0, as_float(eps)))
 
 
 @spells(torch.batch_norm, aten.batch_norm)
-@spells(aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm, inside="batch_norm")
+@spells(aten.native_batch_norm, aten.miopen_batch_norm, inside="batch_norm")
 def _aten_batch_norm(
     input: Tensor,
     weight: Tensor | None,
@@ -214,3 +219,9 @@ def _aten_batch_norm(
     cudnn_enabled: bool = True,
 ) -> Bound:
     return _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+@spells(aten.cudnn_batch_norm, inside="batch_norm")
+def _cudnn_batch_norm(*args: Any) -> Bound:
+    bound = _aten_batch_norm(*args)
+    return bound if bound.op is BATCH_NORM else bound._replace(obstacle="cuDNN keeps a buffer of its own for backward")

@@ -111,8 +111,9 @@ MIOPEN_IMMEDIATE = Switch(
     False,
     _private.miopen_immediate if torch.version.hip else None,
 )
+CUDNN_ENABLED = _flag("cudnn", _private.cudnn_enabled, torch.backends.cudnn, "enabled", True)
 CUDNN = [
-    _flag("cudnn", _private.cudnn_enabled, torch.backends.cudnn, "enabled", True),
+    CUDNN_ENABLED,
     _flag("cudnn.benchmark", _private.cudnn_benchmark, torch.backends.cudnn, "benchmark", False),
     _flag("cudnn.deterministic", _private.cudnn_deterministic, torch.backends.cudnn, "deterministic", False),
     MIOPEN_FIND_MODE,

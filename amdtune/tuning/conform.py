@@ -8,7 +8,6 @@ from torch import Tensor
 
 from amdtune.backends import Kernel
 from amdtune.ops import OPS, Call
-from amdtune.ops.norm import statistics_dtype
 from amdtune.ops.spec import DTYPES, TensorSpec
 
 
@@ -58,7 +57,7 @@ def completed(call: Call, kernel: Kernel, expected: TensorSpec, always_copy: boo
 
     def run(*args: Any) -> tuple[Tensor, ...]:
         out, *others = everything(*args)
-        dtype = statistics_dtype(*dtypes, out.device)
+        dtype = OPS[call.op].statistics_dtype(*dtypes, out.device)
         return conform(out), *(other.to(dtype) for other in others)
 
     return run

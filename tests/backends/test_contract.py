@@ -120,6 +120,22 @@ def test_attention_takes_a_mask_of_the_most_negative_float(device):
     assert hold_to_contract("scaled_dot_product_attention", sample, ["triton"])
 
 
+@pytest.mark.parametrize("case", [c for c in CASES if c.op == "batch_norm_training" and c.specs[1]], ids=str)
+def test_candidates_keep_the_statistics_that_stock_does(case, device):
+    sample = sample_of(case, device)
+    x, *_, weight, bias, momentum, eps = sample.args
+    running = [each.clone() for each in sample.args[1:3]]
+    saved = torch.native_batch_norm(x, weight, bias, *running, True, momentum, eps)[1:]
+    candidates = [c for backend in BACKENDS for c in raced(backend, case.op, sample.args) if not c.refusal(sample.args)]
+    assert candidates
+    for candidate in candidates:
+        args = OPS[case.op].copies(sample.args)
+        results = candidate.build(sample.result, *args).kernel.with_statistics(*args)
+        for ours, stocks in zip([*args[1:3], *results[1:]], [*running, *saved], strict=True):
+            error = 1e-4 if x.dtype == torch.float32 else 2e-2
+            torch.testing.assert_close(ours.float(), stocks.float(), rtol=error, atol=error)
+
+
 def path_cases(t="float32"):
     """Those that reach the paths which a kernel picks by its sizes."""
     for name, x in [("whole", spec(t, 2, 4, 3, 4, 6)), ("ragged", spec(t, 2, 4, 3, 5, 7))]:
@@ -127,6 +143,11 @@ def path_cases(t="float32"):
         yield Case("pad", name, (x, (0, 0, 0, 0, 2, 1), "constant", 1.5))
         yield Case("batch_norm", name, (x, *[spec(t, 4)] * 4, False, 0.1, 1e-5))
     yield Case("conv2d", "long", (spec(t, 1, 2, 3, 9), spec(t, 3, 2, 1, 33), None, (1, 1), (1, 16), (1, 1), 1))
+    for name, x in [
+        ("tokens", spec(t, 2, 35, 40, order=(0, 2, 1))),
+        ("pixels", spec(t, 2, 4, 6, 40, order=(0, 3, 1, 2))),
+    ]:
+        yield Case("layer_norm", name, (x, (40,), spec(t, 40), spec(t, 40), 1e-5))
     for name, x in [("planar", spec(t, 2, 5, 2, 3, 7)), ("last", channels_last(spec(t, 2, 5, 2, 3, 7)))]:
         yield Case("interpolate", name, (x, (4, 24, 7), None, "nearest", None, None, False))
 

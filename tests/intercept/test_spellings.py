@@ -65,6 +65,11 @@ SPELLINGS = {
     "layer_norm": [lambda: F.layer_norm(a3, [8], w[0], w[1]), lambda: torch.layer_norm(a3, (4, 8))],
     "rms_norm": [lambda: F.rms_norm(a3, (8,), w[0]), lambda: torch.rms_norm(a3, [8], eps=1e-6)],
     "batch_norm": [lambda: F.batch_norm(image, ones, ones, ones, ones)],
+    "batch_norm_training": [
+        lambda: F.batch_norm(image, torch.zeros(4), torch.ones(4), ones, training=True),
+        lambda: torch.batch_norm(a, None, None, None, None, True, 0.1, 1e-3, True),
+    ],
+    "instance_norm": [lambda: F.instance_norm(image, weight=ones), lambda: F.instance_norm(a3, eps=1e-3)],
     "scaled_dot_product_attention": [
         lambda: F.scaled_dot_product_attention(heads, heads, heads, is_causal=True),
         lambda: F.scaled_dot_product_attention(
@@ -92,6 +97,8 @@ SPELLINGS = {
 def test_a_winner_serves_the_spelling(fakes, intercept, grad_mode, op, call):
     if (op, intercept, grad_mode) == ("rms_norm", "dispatch", torch.no_grad):
         pytest.skip("on a CPU, torch takes rms_norm apart before a dispatch mode sees it")
+    if (op, intercept, grad_mode) == ("instance_norm", "dispatch", torch.no_grad):
+        op = "batch_norm_training"  # torch has made it one
     fake, expected = fakes.add(op), call()
     with grad_mode(), amdtune.tuned(intercept=intercept) as scope:
         call()

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
+from amdtune.cache import results_at
 from tests.fakes import only_row
 
 
@@ -12,6 +13,10 @@ def unseen_by_autograd(x):
     """As a kernel of Triton's works."""
     x.data.copy_(F.silu(x))
     return x
+
+
+def train_batch_norm(x, running_mean, running_var, weight, bias, momentum, eps):
+    return F.batch_norm(x, running_mean, running_var, weight, bias, True, momentum, eps)
 
 
 SILUS = {"in_place": unseen_by_autograd, "pure": F.silu, "wrong": lambda x: x.add_(1)}
@@ -63,3 +68,37 @@ def test_what_stock_refuses_to_change_raises(fakes, intercept):
         for x in (frozen, torch.randn(8).expand(4, 8), torch.randn(4, 8, requires_grad=True)):
             with pytest.raises(RuntimeError, match=r"inference tensor|single memory location|leaf Variable"):
                 F.silu(x, inplace=True)
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("cost", [0.5, 2])
+def test_batch_norm_updates_its_running_statistics_once(fakes, results, intercept, cost, momentum):
+    fakes.add("batch_norm_training", train_batch_norm, cost=cost)
+    ours, stocks = (torch.nn.BatchNorm2d(4, momentum=momentum) for _ in range(2))
+    images = [torch.randn(2, 4, side, side) + 1 for side in [6] * 3 + [8] * 12]
+    with torch.no_grad():
+        with amdtune.tuned(intercept=intercept) as scope:
+            outputs = list(map(ours, images))
+        torch.testing.assert_close(outputs, list(map(stocks, images)))
+    torch.testing.assert_close(ours.state_dict(), stocks.state_dict())
+    assert {row.backend for row in scope.report().rows} == {"fake" if cost < 1 else "stock"}
+    assert len(results_at(results).entries) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("winner", ["fake", "torch"])
+def test_batch_norm_serves_a_training_step(fakes, monkeypatch, however_small, winner, dtype):
+    fakes.add("batch_norm_training", train_batch_norm)
+    monkeypatch.setattr("amdtune.choice.beats_stock", lambda trial: trial.backend == winner)
+    images = torch.randn(2, 3, 4, 6, 6, dtype=dtype, requires_grad=True)
+
+    def train(layer):
+        """Both forward passes come first: the second must not spoil what the first has saved."""
+        loss = sum(layer(each).float().sin().sum() for each in images)
+        return torch.autograd.grad(loss, [images, *layer.parameters()]), layer.state_dict()
+
+    with amdtune.tuned(intercept="dispatch") as scope:
+        results = train(torch.nn.BatchNorm2d(4))
+    error = 1e-4 if dtype == torch.float32 else 3e-2
+    torch.testing.assert_close(results, train(torch.nn.BatchNorm2d(4)), rtol=error, atol=error)
+    assert only_row(scope).backend == winner

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from amdtune.backends.candidate import Candidate
-from amdtune.backends.torch import attention, chunked_attention, conv, conv_backward, conv_transpose, gemm
+from amdtune.backends.torch import attention, chunked_attention, conv, conv_backward, conv_transpose, gemm, norm
 from amdtune.backends.torch.routes import ROUTES
 from amdtune.ops import Args
 
@@ -17,6 +17,7 @@ __all__ = [
     "conv_backward",
     "conv_transpose",
     "gemm",
+    "norm",
     "why_unusable",
 ]
 

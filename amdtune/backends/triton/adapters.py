@@ -6,8 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amdtune.kernels.triton import activation, gemm
-from amdtune.kernels.views import scratch
+from amdtune.kernels.chip import Chip
+from amdtune.kernels.triton import activation, channel_norm, channelwise, gemm, row_norm
+from amdtune.kernels.triton.launch import Schedule
+from amdtune.kernels.views import as_planes, as_rows, channels_last, planes_of, scratch
+from amdtune.ops import TensorSpec
+from amdtune.ops.channel_norm import update_running_statistics
 
 
 def with_scales(product: gemm.Product, beta: float) -> gemm.Product:
@@ -33,3 +37,67 @@ class InPlace(activation.Plain):
     def __call__(self, x: Tensor, *_: object) -> Tensor:
         self._launch(x, x)
         return x
+
+
+class InstanceNorm(channel_norm.GroupNorm):
+    """Each channel is a group."""
+
+    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, x: TensorSpec, *others: Any) -> None:
+        super().__init__(chip, schedule, result, x, x.shape[1], *others)
+
+    def __call__(self, *args: Any) -> Tensor:
+        return super().__call__(args[0], args[0].shape[1], *args[1:])
+
+
+def _channels_as_groups(x: TensorSpec) -> tuple[TensorSpec, int]:
+    """A view in which each group is one channel of the whole batch, and the number of groups in a sample of it."""
+    batch, channels, pixels, batch_stride, channel_stride, pixel_stride = planes_of(x)
+    if channel_stride == 1 and (1 in (batch, pixels) or batch_stride == pixels * pixel_stride):
+        strides = 0, 1, batch_stride if pixels == 1 else pixel_stride
+        return TensorSpec((1, channels, batch * pixels), strides, x.dtype, x.offset), channels
+    return TensorSpec((channels, batch, pixels), (channel_stride, batch_stride, pixel_stride), x.dtype, x.offset), 1
+
+
+class BatchNormTraining(channel_norm.GroupNorm):
+    """Group norm's statistics, and then batch norm as in inference."""
+
+    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, *specs: Any) -> None:
+        x, _, _, weight, bias, _, eps = specs
+        view, groups = _channels_as_groups(x)
+        super().__init__(chip, schedule, view, view, groups, None, None, eps)
+        stats = scratch(x.shape[1])
+        self._infer = channel_norm.BatchNorm(chip, schedule, result, x, stats, stats, weight, bias, False, 0.0, 0.0)
+
+    def with_statistics(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        x, running_mean, _, weight, bias, _, eps = args
+        moments, mean, rstd = self._new_moments(), self._new_stats().view(-1), self._new_stats().view(-1)
+        self._moments(x, moments)
+        self._statistics(moments, mean, rstd)
+        out = self._infer(x, mean, spread := rstd**-2, weight, bias)
+        if running_mean is not None:
+            update_running_statistics(mean, spread.sub_(eps).relu_(), *args)
+        return out, mean, rstd
+
+
+def _as_image(x: TensorSpec) -> TensorSpec:
+    """Tokens, with their width as channels."""
+    shape, strides = ((each[0], each[-1], *each[1:-1]) for each in (x.shape, x.strides))
+    return TensorSpec(shape, strides, x.dtype, x.offset)
+
+
+class PermutedLayerNorm(row_norm.LayerNorm):
+    """On an image that is seen as tokens. Stock makes the rows dense too, but with a general copy."""
+
+    @staticmethod
+    def refusal(x: TensorSpec, shape: tuple[int, ...], *others: Any) -> str | None:
+        planes = as_planes(_as_image(x)) if x.ndim > 2 and len(shape) == 1 and not as_rows(x) else None
+        if planes is None or planes.pixel_stride != 1:
+            return "the input is no image seen as tokens"
+        return row_norm.refusal(TensorSpec.contiguous(x.shape, x.dtype), shape, *others[:-1])
+
+    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, x: TensorSpec, *others: Any) -> None:
+        super().__init__(chip, schedule, result, TensorSpec.contiguous(x.shape, x.dtype), *others)
+        self._dense = channelwise.relayout(chip, _as_image(x), channels_last(_as_image(x)), is_weight=False)
+
+    def __call__(self, x: Tensor, *others: Any) -> Tensor:
+        return super().__call__(self._dense(x), *others)

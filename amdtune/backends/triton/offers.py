@@ -139,6 +139,17 @@ def _gated_offer(function: activation.Function) -> Offer:
     )
 
 
+def _channel_norm_offer(name: str, kernel: Callable[..., Kernel], vectors: slice) -> Offer:
+    """`vectors` are the arguments that the kernel reads for each channel."""
+    return Offer(
+        name,
+        lambda *specs: channel_norm.refusal(specs[0], *specs[vectors]),
+        lambda chip, x, *_: channel_norm.schedules(chip, x),
+        kernel,
+        lambda chip, *_: channel_norm.nearby_schedules(chip),
+    )
+
+
 def _row_norm_offer(kernel: Callable[..., Kernel]) -> Offer:
     return Offer(
         "rows",
@@ -211,25 +222,16 @@ _OFFERS: dict[str, list[Offer]] = {
             lambda chip, *specs: attention.nearby_schedules(chip, attention.Problem(*specs)),
         )
     ],
-    "group_norm": [
-        Offer(
-            "split",
-            lambda x, _, weight, bias, __: channel_norm.refusal(x, weight, bias),
-            lambda chip, x, *_: channel_norm.schedules(chip, x),
-            channel_norm.GroupNorm,
-            lambda chip, *_: channel_norm.nearby_schedules(chip),
-        )
+    "group_norm": [_channel_norm_offer("split", channel_norm.GroupNorm, slice(2, 4))],
+    "instance_norm": [_channel_norm_offer("split", adapters.InstanceNorm, slice(1, 3))],
+    "batch_norm": [_channel_norm_offer("channelwise", channel_norm.BatchNorm, slice(1, 5))],
+    "batch_norm_training": [_channel_norm_offer("split", adapters.BatchNormTraining, slice(3, 5))],
+    "layer_norm": [
+        _row_norm_offer(row_norm.LayerNorm),
+        _row_norm_offer(adapters.PermutedLayerNorm)._replace(
+            name="permuted", refusal=adapters.PermutedLayerNorm.refusal
+        ),
     ],
-    "batch_norm": [
-        Offer(
-            "channelwise",
-            lambda *specs: channel_norm.refusal(*specs[:5]),
-            lambda chip, x, *_: channel_norm.schedules(chip, x),
-            channel_norm.BatchNorm,
-            lambda chip, *_: channel_norm.nearby_schedules(chip),
-        )
-    ],
-    "layer_norm": [_row_norm_offer(row_norm.LayerNorm)],
     "rms_norm": [_row_norm_offer(row_norm.RmsNorm)],
     "gelu": [_activation_offer(lambda approximate: "gelu_tanh" if approximate == "tanh" else "gelu")],
     "silu": [_activation_offer(lambda _: "silu")],
