@@ -66,7 +66,8 @@ def run_best(
             if isinstance(built, OnCopies):  # it is looked at first, as it may change the caller's tensors only once
                 if is_unproven:
                     with _private.unobserved(), outside_scopes():
-                        glance(call, args, built(*args), kernel, trial, policy.tolerances_for(call, expected))
+                        out = _for_device(built, device)(*args)
+                        glance(call, args, out, kernel, trial, policy.tolerances_for(call, expected))
                 in_place = built.op.as_stock(completed(call, built.kernel, expected, trial.reuses_result))
                 kernel, is_unproven = _for_device(in_place, device), False
             if _is_hungry(choice, stored):

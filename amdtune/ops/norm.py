@@ -4,6 +4,7 @@ group_norm(input, num_groups, weight, bias, eps)
 layer_norm(input, normalized_shape, weight, bias, eps)
 rms_norm(input, normalized_shape, weight, eps)
 batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps), in inference only
+normalize(input, dim, eps), by the Euclidean norm
 """
 
 import functools
@@ -20,8 +21,9 @@ from amdtune.ops import tokens
 from amdtune.ops.base import Args, Bound, Cases, ImageOp, Op, as_float, as_int, as_ints, spells
 from amdtune.ops.cases import in_channels_last, spec
 from amdtune.ops.channel_norm import BATCH_NORM_TRAINING
-from amdtune.ops.family import Kin, with_free_rows
+from amdtune.ops.family import Kin, freed, with_free_rows
 from amdtune.ops.pieces import Piece, Share, along, cut, longest
+from amdtune.ops.spec import DTYPES, TensorSpec
 
 
 def rms_eps(dtype: torch.dtype, eps: float | None) -> float:
@@ -132,6 +134,46 @@ class BatchNorm(ImageOp):
         yield "channels_last", in_channels_last(image), parameter, parameter, None, None, False, 0.0, 1e-5
 
 
+@functools.lru_cache(maxsize=64)
+def least_norm(dtype: str, eps: float) -> float:
+    """Stock rounds eps to the input's dtype. In fp16 its default becomes 0, and a vector of zeros gives NaN."""
+    return torch.tensor(eps, dtype=DTYPES[dtype], device="cpu").item()
+
+
+class Normalize(Op):
+    autocast = "varies"
+
+    def reference(self, *args: Any) -> Tensor:
+        x, dim, eps = args
+        return super().reference(x, dim, least_norm(TensorSpec.of(x).dtype, eps))
+
+    def piece(self, share: Share, *args: Any) -> Piece:
+        x, dim, _ = args
+        return along(longest([n * (at != dim) for at, n in enumerate(x.shape)]), share, *args)
+
+    def obstacle(self, *specs: Any) -> str | None:
+        x, dim, eps = specs
+        if not 0 <= eps < 1:
+            return "eps is negative, or large"
+        return super().obstacle(*specs) if x.ndim > 1 and 0 <= dim < x.ndim else "the input is one vector"
+
+    def kin(self, *specs: Any) -> Kin:
+        x, dim, _ = specs
+        return Kin((freed(x, set(range(x.ndim)) - {dim}), *specs[1:]), (x.numel // x.shape[dim],))
+
+    def condition(self, *args: Any) -> None:
+        x, dim, eps = args
+        if eps > 1e-4 and x.numel() > x.shape[dim]:  # one vector in which eps matters
+            x.movedim(dim, -1)[(0,) * (x.ndim - 1)].mul_(eps / x.shape[dim] ** 0.5 / 2)
+
+    def awkward_cases(self, t: str) -> Cases:
+        yield "video", spec(t, 2, 40, 2, 4, 9), 1, 1e-12
+        yield "ragged_planes", spec(t, 2, 3, 7, 11, skip=1), 1, 1e-2
+        yield "channels_last", in_channels_last(spec(t, 1, 96, 5, 7)), 1, 1e-12
+        yield "long_rows", spec(t, 5, 601), 1, 1e-3
+
+
+NORMALIZE = Normalize("normalize", lambda input, dim, eps: F.normalize(input, 2.0, dim, eps))
 BATCH_NORM = BatchNorm("batch_norm", F.batch_norm)
 GROUP_NORM = GroupNorm("group_norm", F.group_norm)
 LAYER_NORM = RowNorm("layer_norm", F.layer_norm)
@@ -225,3 +267,10 @@ def _aten_batch_norm(
 def _cudnn_batch_norm(*args: Any) -> Bound:
     bound = _aten_batch_norm(*args)
     return bound if bound.op is BATCH_NORM else bound._replace(obstacle="cuDNN keeps a buffer of its own for backward")
+
+
+@spells(F.normalize)
+def _normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Bound:
+    dim = as_int(dim)
+    args = input, dim + input.ndim * (dim < 0), as_float(eps)
+    return Bound(NORMALIZE, args, None if as_float(p) == 2 else "the norm is not Euclidean")

@@ -136,6 +136,16 @@ def test_candidates_keep_the_statistics_that_stock_does(case, device):
             torch.testing.assert_close(ours.float(), stocks.float(), rtol=error, atol=error)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_normalize_treats_zeros_and_tiny_vectors_as_stock_does(dtype, device):
+    x = torch.randn(3, 8, device=device) * torch.tensor([[0], [1e-13], [1]], device=device)
+    args = x.to(getattr(torch, dtype)), 1, 1e-12
+    expected = OPS["normalize"].stock(*args)
+    torch.testing.assert_close(OPS["normalize"].reference(*args).to(expected.dtype), expected, equal_nan=True)
+    for candidate in (c for backend in BACKENDS for c in raced(backend, "normalize", args) if not c.refusal(args)):
+        torch.testing.assert_close(candidate.build(spec(dtype, 3, 8), *args)(*args), expected, equal_nan=True)
+
+
 def path_cases(t="float32"):
     """Those that reach the paths which a kernel picks by its sizes."""
     for name, x in [("whole", spec(t, 2, 4, 3, 4, 6)), ("ragged", spec(t, 2, 4, 3, 5, 7))]:
@@ -169,6 +179,7 @@ def local_cases(t="float32"):
     yield Case("linear", "skinny", (spec(t, 3, 21), spec(t, 6, 21), vector))
     yield Case("linear", "transposed", (spec(t, 2, 19, 21, order=(0, 2, 1)), spec(t, 6, 21), vector))
     yield Case("layer_norm", "", (spec(t, 5, 6), (6,), vector, vector, 1e-5))
+    yield Case("normalize", "", (image, 1, 1e-12))
     yield Case("silu_and_mul", "", (spec(t, 5, 6),))
     yield Case(
         "scaled_dot_product_attention", "masked", (heads, heads, heads, spec(t, 21, 21), 0.0, False, None, False)

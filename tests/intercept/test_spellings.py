@@ -70,6 +70,7 @@ SPELLINGS = {
         lambda: torch.batch_norm(a, None, None, None, None, True, 0.1, 1e-3, True),
     ],
     "instance_norm": [lambda: F.instance_norm(image, weight=ones), lambda: F.instance_norm(a3, eps=1e-3)],
+    "normalize": [lambda: F.normalize(video), lambda: F.normalize(a3.mT, p=2, dim=-1, eps=1e-6)],
     "scaled_dot_product_attention": [
         lambda: F.scaled_dot_product_attention(heads, heads, heads, is_causal=True),
         lambda: F.scaled_dot_product_attention(
@@ -97,6 +98,8 @@ SPELLINGS = {
 def test_a_winner_serves_the_spelling(fakes, intercept, grad_mode, op, call):
     if (op, intercept, grad_mode) == ("rms_norm", "dispatch", torch.no_grad):
         pytest.skip("on a CPU, torch takes rms_norm apart before a dispatch mode sees it")
+    if (op, intercept) == ("normalize", "dispatch"):
+        pytest.skip("it is written in Python, and a dispatch mode sees only its parts")
     if (op, intercept, grad_mode) == ("instance_norm", "dispatch", torch.no_grad):
         op = "batch_norm_training"  # torch has made it one
     fake, expected = fakes.add(op), call()

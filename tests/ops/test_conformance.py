@@ -23,7 +23,7 @@ OPINFOS = ["matmul", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"] +
     for name in (
         *("linear", "conv1d", "conv2d", "conv3d", "group_norm", "layer_norm", "rms_norm", "batch_norm", "gelu", "silu"),
         *("scaled_dot_product_attention", "pad.constant", "pad.replicate", "interpolate.nearest"),
-        *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "instance_norm"),
+        *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "instance_norm", "normalize"),
     )
 ]
 

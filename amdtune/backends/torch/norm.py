@@ -12,6 +12,7 @@ from amdtune.backends.candidate import Kernel
 from amdtune.backends.torch.routes import route
 from amdtune.ops import Op
 from amdtune.ops.channel_norm import BATCH_NORM_TRAINING, INSTANCE_NORM, moments, update_running_statistics
+from amdtune.ops.norm import NORMALIZE
 
 
 def _route(op: Op, name: str, why_not: Callable[..., str | None]) -> Callable[[Kernel], Kernel]:
@@ -92,3 +93,10 @@ def _by_moments(*args: Any) -> Any:
     )
     update_running_statistics(mean, variance, *args)
     return results
+
+
+@_route(NORMALIZE, "by_squares", lambda x, *_: "squares overflow in fp16" if x.dtype == torch.float16 else None)
+def _by_squares(x: Tensor, dim: int, eps: float) -> Tensor:
+    """Across the outer dimensions, torch's sum has faster kernels than its norm."""
+    norm = (x * x).sum(dim, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32)).sqrt_()
+    return x / norm.clamp_min_(eps).to(x.dtype)

@@ -13,7 +13,7 @@ from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
 from amdtune.backends.subpixel import Subpixel, why_not_subpixel
 from amdtune.backends.torch import dnn
-from amdtune.backends.triton import adapters
+from amdtune.backends.triton import adapters, normalize
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import activation, attention, channel_norm, conv, gemm, resample, row_norm
 from amdtune.kernels.triton.launch import Schedule
@@ -233,6 +233,7 @@ _OFFERS: dict[str, list[Offer]] = {
         ),
     ],
     "rms_norm": [_row_norm_offer(row_norm.RmsNorm)],
+    "normalize": [Offer("vectors", normalize.refusal, normalize.schedules, normalize.Normalize)],
     "gelu": [_activation_offer(lambda approximate: "gelu_tanh" if approximate == "tanh" else "gelu")],
     "silu": [_activation_offer(lambda _: "silu")],
     "silu_": [_activation_offer(lambda: "silu", adapters.InPlace)],

@@ -45,6 +45,8 @@ def model_calls(t):
     yield Case("scaled_dot_product_attention", "decode", (query, cache, cache, None, 0.0, False, None, True))
     yield Case("group_norm", "vae", (image, 32, vector, vector, 1e-6))
     yield Case("layer_norm", "wide", (rows, (4096,), spec(t, 4096), spec(t, 4096), 1e-6))
+    yield Case("normalize", "planar", (spec(t, 1, 96, 4, 480, 832), 1, 1e-12))
+    yield Case("normalize", "last", (video, 1, 1e-12))
     yield Case("gelu", "wide", (rows, "none"))
     yield Case("silu_and_mul", "wide", (rows,))
     yield Case("pad", "video", (video, (1, 1, 1, 1, 2, 0), "replicate", None))
