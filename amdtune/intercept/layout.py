@@ -20,7 +20,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 def restride(tensor: Tensor) -> None:
     """Make this very tensor contiguous, so that a view of it is still a view."""
-    with _private.unobserved(), torch.inference_mode(tensor.is_inference()):
+    with _private.without_function_modes(), torch.inference_mode(tensor.is_inference()):
         tensor.data = tensor.detach().contiguous()
 
 

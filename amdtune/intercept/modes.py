@@ -25,7 +25,7 @@ from amdtune.ops.einsum import contraction
 from amdtune.tuning.idle import PROGRAM
 
 _NO_KWARGS: dict[str, Any] = {}
-_BETWEEN_LOOKS = 127  # calls, as a mask
+_BETWEEN_LOOKS = 255  # calls, as a mask
 _current_stay = CURRENT.get
 _spelling_of = SPELLINGS.get
 

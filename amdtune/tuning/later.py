@@ -124,20 +124,25 @@ def _tune_in_pauses() -> None:
     global _tuner
     while not _exiting:
         with _starting:
-            if not _for_pauses():
+            if not _has_work():
                 _tuner = None
                 return
         if (pause := Pause.wait()) is None:
             continue
-        for each in _for_pauses():
+        for each in filter(_is_for_pauses, _by_stake()):
             if not (pause.is_over or _exiting):
                 _tune_in(pause, each)
-        while not pause.is_over and _for_pauses():  # what was passed over waits for a change
+        while not pause.is_over and _has_work():  # what was passed over waits for a change
             time.sleep(QUIET_SECONDS)
 
 
-def _for_pauses() -> list[Waiting]:
-    return [each for each in _by_stake() if each.policy.on_miss == "later" and each.budget.remaining > 0]
+def _is_for_pauses(each: Waiting) -> bool:
+    return each.policy.on_miss == "later" and each.budget.remaining > 0
+
+
+def _has_work() -> bool:
+    """It is asked while the program is busy, and must be quick."""
+    return any(map(_is_for_pauses, _queue.copy().values()))
 
 
 def _tune_in(pause: Pause, each: Waiting) -> None:

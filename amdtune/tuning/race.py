@@ -107,10 +107,16 @@ class Race:
         """Random inputs with these specs, or the caller's. It is no part of an attempt, as no candidate is to blame."""
         self.sample = None
         inputs = self.args if specs is None else partial(random_args, self.op, specs, self.device)
-        self.sample = sample = Sample(self.op, inputs, specs is not None, self.stock.result_for)
-        if sample.stock_fault and self.stock.is_a_rival:
-            self.stock.trial = replace(self.stock.trial, reason=sample.stock_fault)
-        return sample
+        self.sample = Sample(self.op, inputs, specs is not None, self.stock.result_for)
+        fault = self.sample.stock_fault if self.stock.is_a_rival else None
+        if fault and specs is not None:
+            # Hard data has corners in which stock's own kernels disagree, such as a query that sees no key.
+            self.sample, plain = None, partial(random_args, self.op, specs, self.device, hard=False)
+            fault = Sample(self.op, plain, True, self.stock.result_for).stock_fault
+            self.sample = Sample(self.op, inputs, True, self.stock.result_for)
+        if fault:
+            self.stock.trial = replace(self.stock.trial, reason=fault)
+        return self.sample
 
     def screen(self, candidates: Sequence[Candidate]) -> None:
         """On random data, as the caller's may be zeros or NaN. On those, wrong kernels look right, and run faster."""

@@ -45,7 +45,7 @@ def empty_args(specs: Iterable[Arg], device: torch.device) -> Args:
     return tuple(_allocate(spec, device) if isinstance(spec, TensorSpec) else scalar_value(spec) for spec in specs)
 
 
-def random_args(op: Op, specs: Iterable[Arg], device: torch.device) -> Args:
+def random_args(op: Op, specs: Iterable[Arg], device: torch.device, hard: bool = True) -> Args:
     """Arguments with these sizes and strides, and data that exposes a wrong kernel. Torch's generator is untouched."""
     generator, args = torch.Generator(device).manual_seed(0), empty_args(specs, device)
     for tensor in (arg for arg in args if isinstance(arg, Tensor)):
@@ -55,7 +55,8 @@ def random_args(op: Op, specs: Iterable[Arg], device: torch.device) -> Args:
         else:
             noise = torch.randn(flat.shape, generator=generator, dtype=torch.float16, device=device)
             flat.copy_(noise > -1 if tensor.dtype == torch.bool else noise)
-    op.condition(*map(_without_broadcast, args))
+    if hard:
+        op.condition(*map(_without_broadcast, args))
     return args
 
 

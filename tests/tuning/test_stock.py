@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
+from amdtune.ops import OPS
 from amdtune.tuning import stock as stock_module
 from amdtune.tuning import timing
 from tests.fakes import calls_in, only_row, trial_of
@@ -192,3 +193,14 @@ def test_policies_with_and_without_stock_share_their_trials(fakes):
 def test_skip_stock_checks_its_names():
     with pytest.raises(ValueError, match="Did you mean 'conv2d'"):
         amdtune.tuned(skip_stock=["conv2"])
+
+
+def test_stock_is_not_set_aside_for_a_corner_that_only_the_races_own_data_reaches(fakes, monkeypatch):
+    """cuDNN's attention does not give zeros for a query that sees no key."""
+    attention, query = OPS["scaled_dot_product_attention"], torch.randn(1, 2, 32, 16)
+    fakes.add(attention.name, cost=5)
+    right = attention.stock
+    monkeypatch.setattr(attention, "stock", lambda *args: right(*args) + 9 * ~args[3].any(-1, keepdim=True))
+    with tuned() as scope:
+        F.scaled_dot_product_attention(query, query, query, torch.ones(32, 32, dtype=torch.bool).tril())
+    assert (only_row(scope).backend, only_row(scope).note) == ("stock", None)

@@ -9,6 +9,7 @@ from torch import nn
 
 import amdtune
 from amdtune.forms.graph import form as graphs
+from amdtune.tuning import timing
 from tests.forms.graph.helpers import DEVICE, SETTLE, counting_replays, graphed, randn, settle, verdict
 
 
@@ -427,3 +428,16 @@ def test_a_call_that_changes_memory_is_not_run_twice_to_compare(gpu, monkeypatch
         settle(function, torch.ones(4, device=DEVICE))
     assert replays
     assert total.tolist() == [SETTLE] * 4
+
+
+def test_a_graph_in_channels_last_returns_the_layout_that_the_caller_gave(gpu, monkeypatch):
+    def time_whole_call(run):
+        return run(), 0.1 if run.func.__self__.name == "graph+channels_last" else 1.0
+
+    monkeypatch.setattr(timing, "time_whole_call", time_whole_call)
+    stock = nn.Sequential(nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8)).to(gpu.device)
+    model = amdtune.tuned(lambda image: stock(image), graph=True, keep_strides=False, backends=["torch"])
+    for _ in range(25):
+        image = torch.randn(2, 4, 12, 12, device=gpu.device)
+        torch.testing.assert_close(model(image), stock(image), check_stride=True, atol=5e-3, rtol=0)
+    assert amdtune.report(model).whole_calls[0].form == "graph+channels_last"
