@@ -21,6 +21,7 @@ cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu
 efficient_attention = aten._scaled_dot_product_efficient_attention
 cudnn_attention = aten._scaled_dot_product_cudnn_attention
 math_attention = aten._scaled_dot_product_attention_math
+upsample_bilinear = _C._nn.upsample_bilinear2d
 nearest_exact_upsampling = (aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d)
 
 

@@ -84,6 +84,13 @@ SPELLINGS = {
     "gelu_and_mul": [lambda: functional.gelu_and_mul(a3)],
     "gelu_tanh_and_mul": [lambda: functional.gelu_tanh_and_mul(a3)],
     "pad": [lambda: F.pad(video, (1, 1, 1, 1, 2, 0), "replicate"), lambda: F.pad(image, [1, 0], value=2)],
+    "reflection_pad": [lambda: F.pad(a3, (3, 0), "reflect"), lambda: F.pad(video, [1, 2, 0, 1, 2, 0], mode="reflect")],
+    "upsample_bilinear": [
+        lambda: F.interpolate(image, scale_factor=2, mode="bilinear"),
+        lambda: F.interpolate(image, scale_factor=(1.7, 0.6), mode="bilinear", align_corners=False),
+        lambda: F.interpolate(image, scale_factor=1.7, mode="bilinear", recompute_scale_factor=True),
+        lambda: F.interpolate(image, 11, mode="bilinear", align_corners=True),
+    ],
     "interpolate": [
         lambda: F.interpolate(image, scale_factor=2.0),
         lambda: F.interpolate(video, (3, 12, 12), mode="nearest-exact"),
@@ -205,6 +212,8 @@ def test_what_cannot_be_shown_safe_runs_stock(fakes, call):
         lambda: F.conv2d(image, filters, stride=0),
         lambda: F.conv2d(image, filters, stride=2, padding="same"),
         lambda: F.group_norm(image, 3),
+        lambda: F.pad(image, (6, 0, 0, 0), "reflect"),
+        lambda: F.interpolate(image, scale_factor=0.1, mode="bilinear"),
         lambda: F.gelu(a, approximate="cubic"),
         lambda: functional.silu_and_mul(heads[..., :7]),
     ],

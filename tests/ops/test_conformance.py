@@ -23,7 +23,15 @@ OPINFOS = ["matmul", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"] +
     for name in (
         *("linear", "conv1d", "conv2d", "conv3d", "group_norm", "layer_norm", "rms_norm", "batch_norm", "gelu", "silu"),
         *("scaled_dot_product_attention", "pad.constant", "pad.replicate", "interpolate.nearest"),
-        *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "instance_norm", "normalize"),
+        *(
+            "conv_transpose1d",
+            "conv_transpose2d",
+            "conv_transpose3d",
+            "instance_norm",
+            "normalize",
+            "pad.reflect",
+            "interpolate.bilinear",
+        ),
     )
 ]
 
@@ -86,7 +94,7 @@ def test_opinfo_samples(opinfos, each_winner, fakes, monkeypatch, name, dtype, d
         for intercept in ("function", "dispatch"):
             with torch.no_grad():
                 served += each_winner(lambda s=sample: info.op(s.input, *s.args, **s.kwargs), intercept)
-    assert served or "interpolate" in name or "pad" in name
+    assert served or name.endswith(("nearest", "constant", "replicate"))
 
 
 @pytest.mark.parametrize("name", OPINFOS)

@@ -5,7 +5,16 @@ from collections.abc import Iterable
 import torch
 
 from amdtune.backends.candidate import Candidate
-from amdtune.backends.torch import attention, chunked_attention, conv, conv_backward, conv_transpose, gemm, norm
+from amdtune.backends.torch import (
+    attention,
+    chunked_attention,
+    conv,
+    conv_backward,
+    conv_transpose,
+    gemm,
+    norm,
+    resample,
+)
 from amdtune.backends.torch.routes import ROUTES
 from amdtune.ops import Args
 
@@ -18,6 +27,7 @@ __all__ = [
     "conv_transpose",
     "gemm",
     "norm",
+    "resample",
     "why_unusable",
 ]
 

@@ -7,21 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amdtune.backends import own_kernels
-from amdtune.backends.candidate import Kernel
-from amdtune.backends.torch.routes import route
-from amdtune.ops import Op
+from amdtune.backends.torch.routes import streaming_route
 from amdtune.ops.channel_norm import BATCH_NORM_TRAINING, INSTANCE_NORM, moments, update_running_statistics
 from amdtune.ops.norm import NORMALIZE
-
-
-def _route(op: Op, name: str, why_not: Callable[..., str | None]) -> Callable[[Kernel], Kernel]:
-    def supports(*args: Any) -> bool | str:
-        return (
-            "the call is too small to gain" if args[0].numel() < own_kernels.LEAST_ELEMENTS else why_not(*args) or True
-        )
-
-    return route(op.name, supports=supports, name=name)
 
 
 class _WithStatistics:
@@ -47,7 +35,7 @@ def _why_no_library(x: Tensor, *_: Any) -> str | None:
     return None if x.is_cuda and torch.backends.cudnn.enabled else "stock does not use MIOpen or cuDNN here"
 
 
-@_route(INSTANCE_NORM, "as_group_norm", _why_mixed)
+@streaming_route(INSTANCE_NORM, "as_group_norm", _why_mixed)
 def _in_groups(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """Stock makes it a batch norm, with copies of the parameters for each sample."""
     if weight is None and bias is not None:
@@ -55,7 +43,7 @@ def _in_groups(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     return F.group_norm(x, x.shape[1], weight, bias, eps)
 
 
-@_route(INSTANCE_NORM, "without_dnn", _why_no_library)
+@streaming_route(INSTANCE_NORM, "without_dnn", _why_no_library)
 def _native_instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     weight, bias = (None if each is None else each.repeat(len(x)) for each in (weight, bias))
     planes = x.contiguous().view(1, -1, *x.shape[2:])
@@ -66,20 +54,20 @@ def _why_not_one_sample(x: Tensor, running_mean: Tensor | None, *others: Any) ->
     return _why_mixed(x, *others) if len(x) == 1 and running_mean is None else "it has a batch, or running statistics"
 
 
-@_route(BATCH_NORM_TRAINING, "as_group_norm", _why_not_one_sample)
+@streaming_route(BATCH_NORM_TRAINING, "as_group_norm", _why_not_one_sample)
 def _one_sample(*args: Any) -> Tensor:
     """A dispatch mode meets instance norm in this form."""
     return _in_groups(args[0], *args[3:5], args[6])
 
 
-@_route(BATCH_NORM_TRAINING, "without_dnn", _why_no_library)
+@streaming_route(BATCH_NORM_TRAINING, "without_dnn", _why_no_library)
 @_WithStatistics
 def _native_batch_norm(*args: Any) -> Any:
     x, running_mean, running_var, weight, bias, momentum, eps = args
     return torch.native_batch_norm(x, weight, bias, running_mean, running_var, True, momentum, eps)
 
 
-@_route(BATCH_NORM_TRAINING, "by_moments", lambda *_: None)
+@streaming_route(BATCH_NORM_TRAINING, "by_moments", lambda *_: None)
 @_WithStatistics
 def _by_moments(*args: Any) -> Any:
     """Stock gives a channel to one block of threads, which leaves a GPU idle if there are few. A reduction does not."""
@@ -95,7 +83,9 @@ def _by_moments(*args: Any) -> Any:
     return results
 
 
-@_route(NORMALIZE, "by_squares", lambda x, *_: "squares overflow in fp16" if x.dtype == torch.float16 else None)
+@streaming_route(
+    NORMALIZE, "by_squares", lambda x, *_: "squares overflow in fp16" if x.dtype == torch.float16 else None
+)
 def _by_squares(x: Tensor, dim: int, eps: float) -> Tensor:
     """Across the outer dimensions, torch's sum has faster kernels than its norm."""
     norm = (x * x).sum(dim, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32)).sqrt_()

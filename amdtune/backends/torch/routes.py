@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from amdtune.backends import own_kernels
 from amdtune.backends.candidate import Candidate, Kernel, Supports
 from amdtune.backends.torch.dnn import why_search
 from amdtune.kernels.chip import cdiv
+from amdtune.ops import Op
 
 VERSION = "1"  # raise it when a route changes what it computes, or how fast
 WORKSPACE_BYTES = 2**28  # what a route may allocate beyond copies of its operands and result
@@ -38,6 +40,17 @@ def route(
         return fn
 
     return add
+
+
+def streaming_route(op: Op, name: str, why_not: Callable[..., str | None]) -> Callable[[Kernel], Kernel]:
+    """For an op whose work grows with its first argument."""
+
+    def supports(*args: Any) -> bool | str:
+        return (
+            "the call is too small to gain" if args[0].numel() < own_kernels.LEAST_ELEMENTS else why_not(*args) or True
+        )
+
+    return route(op.name, supports=supports, name=name)
 
 
 def blocks(shape: Sequence[int], most: int) -> list[tuple[slice, ...]]:

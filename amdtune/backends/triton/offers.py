@@ -13,7 +13,7 @@ from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
 from amdtune.backends.subpixel import Subpixel, why_not_subpixel
 from amdtune.backends.torch import dnn
-from amdtune.backends.triton import adapters, normalize
+from amdtune.backends.triton import adapters, bilinear, normalize
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import activation, attention, channel_norm, conv, gemm, resample, row_norm
 from amdtune.kernels.triton.launch import Schedule
@@ -241,5 +241,9 @@ _OFFERS: dict[str, list[Offer]] = {
     "gelu_and_mul": [_gated_offer("gelu")],
     "gelu_tanh_and_mul": [_gated_offer("gelu_tanh")],
     "pad": [Offer("gather", lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.pad)],
+    "reflection_pad": [
+        Offer("gather", lambda *_: None, lambda chip, *_: resample.schedules(chip), adapters.ReflectionPad)
+    ],
+    "upsample_bilinear": [Offer("blend", bilinear.refusal, bilinear.schedules, bilinear.Bilinear)],
     "interpolate": [Offer("gather", lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.upsample)],
 }

@@ -47,6 +47,7 @@ def model_calls(t):
     yield Case("layer_norm", "wide", (rows, (4096,), spec(t, 4096), spec(t, 4096), 1e-6))
     yield Case("normalize", "planar", (spec(t, 1, 96, 4, 480, 832), 1, 1e-12))
     yield Case("normalize", "last", (video, 1, 1e-12))
+    yield Case("upsample_bilinear", "planar", (image, (512, 512), False, None, None))
     yield Case("gelu", "wide", (rows, "none"))
     yield Case("silu_and_mul", "wide", (rows,))
     yield Case("pad", "video", (video, (1, 1, 1, 1, 2, 0), "replicate", None))
