@@ -24,7 +24,7 @@ def draw(run, out):
     for figures in (benchmark["extra_info"] for benchmark in run["benchmarks"]):
         for form in FORMS.keys() & figures.keys():
             speed_ups[form][figures["row"]] = figures[form]
-    models, forms = list(speed_ups["with"]), [form for form in FORMS if form in speed_ups]
+    models, forms = list(speed_ups["decorator"]), [form for form in FORMS if form in speed_ups]
     rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(12, 4), layout="constrained")
     width = 0.84 / len(forms)
