@@ -14,7 +14,15 @@ from amdtune.ops.spec import describe_arg
 # Below this much work a kernel takes less time than its launch, and compiling it would be wasted.
 LEAST_ELEMENTS = 2**14
 LEAST_MULTIPLY_ADDS = 2**18
-_MATRIX_OPS = ("linear", "matmul", "addmm", "scaled_mm", "conv", "scaled_dot_product_attention")  # how names start
+_MATRIX_OPS = (
+    "linear",
+    "matmul",
+    "addmm",
+    "grouped_mm",
+    "scaled_mm",
+    "conv",
+    "scaled_dot_product_attention",
+)  # how names start
 # Where an edit keeps the results and the speed of the schedules, its digest stands for the released one.
 _SAME_KERNELS = {"9a2beee1": "07259d28", "b6e87b48": "ef951f36"}
 

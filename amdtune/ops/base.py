@@ -18,6 +18,7 @@ from amdtune.ops.spec import Call, TensorSpec, describe_arg
 from amdtune.ops.switches import DETERMINISTIC, REDUCED_FP32, Switch
 
 Args: TypeAlias = tuple[Any, ...]  # an op's arguments: tensors, or the specs that stand for them, and scalars
+Autocast: TypeAlias = Literal["lower", "float32", "varies"] | None
 Cases: TypeAlias = Iterable[tuple[Any, ...]]  # each a name, and then the op's arguments as specs
 
 # Errors relative to the largest element of the result: between two and four roundings of a 16-bit type.
@@ -45,7 +46,7 @@ class Op:
 
     name: str
     stock: Callable[..., Tensor]
-    autocast: Literal["lower", "float32", "varies"] | None = None
+    autocast: Autocast = None
     fp32_rtol = _RTOL["float32"]
     starts_channels_last = False  # under `keep_strides=False`, whatever its input's layout
     takes_fp8 = False  # in place of the wider floats

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from amdtune._private import aten
 from amdtune.ops import switches, tokens
-from amdtune.ops.base import Args, Bound, Cases, Op, as_float, broadcasts_to, spells
+from amdtune.ops.base import Args, Autocast, Bound, Cases, Op, as_float, broadcasts_to, spells
 from amdtune.ops.cases import spec
 from amdtune.ops.family import Kin, freed, with_free_rows
 from amdtune.ops.pieces import Piece, Share, cut, longest
@@ -24,7 +24,7 @@ _CAST = {torch.float16, torch.bfloat16, torch.float32}  # by autocast
 
 
 class Gemm(Op):
-    autocast = "lower"
+    autocast: Autocast = "lower"
     fp32_rtol = 2e-5
 
     def resize(self, resize: tokens.Resize, *specs: Any) -> Args:

@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 
+from amdtune import _private
 from amdtune.backends import offers, registry
 from amdtune.kernels.chip import chip_of
 from amdtune.kernels.views import channels_last
@@ -95,8 +96,12 @@ def test_reference_and_shape_agree_with_stock_in_double_precision(case):
     doubles = [arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args]
     if case.op == "rms_norm":
         doubles[3] = doubles[3] or torch.finfo(torch.float32).eps
-    expected = op.stock(*doubles)
-    torch.testing.assert_close(op.reference(*args), expected)
+    if case.op == "grouped_mm":  # stock has no double precision
+        expected = op.stock(*args).double()
+        torch.testing.assert_close(op.reference(*args), expected, rtol=0, atol=1e-5)
+    else:
+        expected = op.stock(*doubles)
+        torch.testing.assert_close(op.reference(*args), expected)
     assert op.result_shape(*case.specs) == expected.shape
 
 
@@ -144,6 +149,18 @@ def test_normalize_treats_zeros_and_tiny_vectors_as_stock_does(dtype, device):
     torch.testing.assert_close(OPS["normalize"].reference(*args).to(expected.dtype), expected, equal_nan=True)
     for candidate in (c for backend in BACKENDS for c in raced(backend, "normalize", args) if not c.refusal(args)):
         torch.testing.assert_close(candidate.build(spec(dtype, 3, 8), *args)(*args), expected, equal_nan=True)
+
+
+@pytest.mark.skipif(not _private.has_grouped_mm_everywhere, reason="stock lacks it")
+@pytest.mark.parametrize("ends", [[0, 0, 70], [70, 70, 70], [1, 2, 3], [17, 34, 51], [0, 0, 0]], ids=str)
+def test_grouped_rows_in_any_groups(ends, device):
+    """The last rows may belong to none."""
+    rows, weights = torch.randn(70, 16, device=device), torch.randn(3, 16, 24, device=device)
+    args = rows, weights, torch.tensor(ends, dtype=torch.int32, device=device)
+    expected = OPS["grouped_mm"].stock(*args)[: ends[-1]]
+    for candidate in one_of_each_kind([c for backend in BACKENDS for c in raced(backend, "grouped_mm", args)]):
+        out = candidate.build(spec("float32", 70, 24), *args)(*args)
+        torch.testing.assert_close(out[: ends[-1]], expected, rtol=0, atol=1e-4)
 
 
 def path_cases(t="float32"):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import amdtune
-from amdtune import functional
+from amdtune import _private, functional
 from amdtune.cache import results_at
 from tests.fakes import only_row
 
@@ -130,6 +130,16 @@ def test_scaled_mm(fakes, intercept):
         result = torch._scaled_mm(left, right, one, one * 2, out_dtype=torch.bfloat16)
     assert only_row(scope).backend == "fake"
     torch.testing.assert_close(result, (2 * left.float() @ right.float()).bfloat16())
+
+
+@pytest.mark.skipif(not _private.has_grouped_mm_everywhere, reason="stock lacks it")
+def test_grouped_mm(fakes, intercept):
+    fakes.add("grouped_mm")
+    weights, splits = torch.randn(2, 8, 12), (1, 4, 0)
+    with amdtune.tuned(intercept=intercept) as scope:
+        results = [F.grouped_mm(a, weights, offs=torch.tensor([at, 4], dtype=torch.int32)) for at in splits]
+    torch.testing.assert_close(results, [torch.cat([a[:at] @ weights[0], a[at:] @ weights[1]]) for at in splits])
+    assert (only_row(scope).backend, only_row(scope).calls) == ("fake", 3)
 
 
 def test_candidates_get_positional_arguments_with_defaults(fakes):

@@ -126,3 +126,15 @@ def _upcast_may_gain(a: Tensor, b: Tensor, bias: Tensor | None) -> bool | str:
 def upcast(a: Tensor, b: Tensor, bias: Tensor | None, product: Kernel = _product) -> Tensor:
     """In fp32, for processors that emulate 16-bit arithmetic."""
     return product(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
+
+
+def _gathering_may_gain(rows: Tensor, weights: Tensor, _: Tensor | None) -> bool | str:
+    return len(rows) * weights[0].nbytes <= WORKSPACE_BYTES or "a matrix for each row would take too much memory"
+
+
+@route("grouped_mm", supports=partial(_worthwhile, _gathering_may_gain))
+def gathered(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    """One `bmm` with a copy of each row's matrix. Where stock loops over the groups, it first waits for the GPU."""
+    each = torch.arange(len(rows), dtype=offsets.dtype, device=rows.device)
+    group = torch.searchsorted(offsets[:-1].contiguous(), each, right=True)
+    return torch.bmm(rows[:, None], weights[group] if weights.stride(2) == 1 else weights.mT[group].mT)[:, 0]

@@ -13,7 +13,7 @@ from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
 from amdtune.backends.subpixel import Subpixel, why_not_subpixel
 from amdtune.backends.torch import dnn
-from amdtune.backends.triton import adapters, bilinear, normalize
+from amdtune.backends.triton import adapters, bilinear, grouped, normalize
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import activation, attention, channel_norm, conv, gemm, resample, row_norm
 from amdtune.kernels.triton.launch import Schedule
@@ -208,6 +208,7 @@ _OFFERS: dict[str, list[Offer]] = {
         for op, product in [("linear", _linear), ("matmul", _matmul)]
     },
     "addmm": [_product_offer("tiled", _addmm, gemm.tiled_schedules, adapters.ScaledSum, gemm.nearby_tiled_schedules)],
+    "grouped_mm": [Offer("grouped", grouped.refusal, grouped.schedules, grouped.Grouped, grouped.nearby_schedules)],
     "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules)],
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _CONV_OFFERS),
     **{op.name: [_subpixel_offer(_CONV_OFFERS[0])] for op in TRANSPOSED.values()},

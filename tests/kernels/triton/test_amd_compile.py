@@ -26,7 +26,7 @@ pytestmark = [
 ]
 
 FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
-MATRIX_KERNELS = ("_tiled", "_skinny", "_implicit_gemm", "_attention")
+MATRIX_KERNELS = ("_tiled", "_skinny", "_grouped", "_implicit_gemm", "_attention")
 
 
 def model_calls(t):
@@ -35,6 +35,8 @@ def model_calls(t):
     yield Case("linear", "square", (rows, rows, spec(t, 4096)))
     yield Case("linear", "skinny", (spec(t, 8, 4096), spec(t, 14336, 4096), None))
     yield Case("addmm", "scores", (spec(t, 8, 4096, 64), spec(t, 8, 64, 4096, order=(0, 2, 1)), None, 0.0, 0.125))
+    experts = spec(t, 64, 2048, 1536, order=(0, 2, 1))
+    yield Case("grouped_mm", "experts", (spec(t, 16384, 2048), experts, spec("int32", 64)))
     yield Case("conv2d", "vae", (image, spec(t, 256, 256, 3, 3), vector, (1, 1), (1, 1), (1, 1), 1))
     yield Case("conv3d", "vae", (video, spec(t, 128, 128, 3, 3, 3), None, (1, 1, 1), (0, 0, 0), (1, 1, 1), 1))
     yield Case("conv2d", "depthwise", (image, spec(t, 256, 1, 7, 7), vector, (1, 1), (3, 3), (1, 1), 256))
