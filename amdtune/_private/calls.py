@@ -17,7 +17,7 @@ _CALL = nn.Module._wrapped_call_impl.__code__
 
 
 def divert_calls(owners: Iterable[nn.Module | type[nn.Module]], to: Callable[..., Any]) -> None:
-    """A class's diversion gets the module as `self`. A module's own does not: see `diversion`."""
+    """A class's diversion gets the module as `self`. A module's own does not: see `Diversion`."""
     for owner in owners:
         if vars(owner).get(_DIVERSION) is None:
             (type if isinstance(owner, type) else object).__setattr__(owner, _DIVERSION, to)
@@ -33,18 +33,25 @@ def call_undiverted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
-def diversion(to: Callable[..., Any]) -> Callable[..., Any]:
+class Diversion:
     """For modules' own attributes. One that was bound to a module would run it in place of its replicas."""
 
-    def diverted(*args: Any, **kwargs: Any) -> Any:
+    def __init__(self, to: Callable[..., Any]) -> None:
+        self._to = to
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = sys._getframe(1).f_locals["self"]
         if _frames.get_eval_frame_callback() is not None:  # torch.compile is about to take the module's frames
             return module._call_impl(*args, **kwargs)
-        return to(module, *args, **kwargs)
+        return self._to(module, *args, **kwargs)
 
-    actions = _frames._FrameAction
-    _frames.set_code_exec_strategy(diverted.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
-    return diverted
+    def __reduce__(self) -> Any:
+        return type(None), ()  # for a module that copies and pickles all its attributes
+
+
+_frames.set_code_exec_strategy(
+    Diversion.__call__.__code__, _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+)
 
 
 def outermost_module(within: int) -> nn.Module | None:

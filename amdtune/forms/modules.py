@@ -61,14 +61,19 @@ def _find_module(frame: int) -> bool:
         return False
     if id(module) not in _known:
         parts = list(module.modules())
-        # A single layer costs less to intercept than to step aside from. Compiled code would compile twice.
-        is_worth_it = len(parts) > 1 and not any(_private.is_compiled(type(part)) for part in parts)
+        # One of torch's layers costs less to intercept than to step aside from. Compiled code would compile twice.
+        is_a_layer = len(parts) == 1 and any(map(_is_torchs, type(module).__mro__))
+        is_worth_it = not (is_a_layer or any(_private.is_compiled(type(part)) for part in parts))
         has_images = any(isinstance(part, (nn.Conv2d, nn.Conv3d)) for part in parts)
         weakref.finalize(module, _known.pop, id(module), None)
         with tallying:
             _known[id(module)] = _Known(weakref.ref(module), WholeCalls() if is_worth_it else None, has_images)
             _private.divert_calls([module] if is_worth_it and _blocks else [], _diversion)
     return _known[id(module)].whole_calls is not None
+
+
+def _is_torchs(kind: type) -> bool:
+    return kind is not nn.Module and kind.__module__.startswith("torch.nn.")
 
 
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,4 +103,4 @@ def _function_for(name: str) -> Function:
     return function
 
 
-_diversion = _private.diversion(_call)
+_diversion = _private.Diversion(_call)

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import math
 from collections.abc import Hashable
 
 import torch
@@ -23,9 +22,7 @@ def places_of(name: str, signature: Hashable, call: Invocation, first: Stay) -> 
     shared = as_text(signature), forms, sorted(winners)
     # One function, or one class of module, can run very different models. They differ in how many ops they call.
     tally, code = first.add_to(Tally()), getattr(inspect.unwrap(call.function), "__code__", None)
-    counts = (
-        round(2 * math.log2(n + 1)) for n in (tally.function_calls + tally.dispatch_calls, tally.recognised_calls)
-    )
+    counts = (n.bit_length() for n in (tally.function_calls + tally.dispatch_calls, tally.recognised_calls))
     own = *shared, code and (code.co_firstlineno, code.co_names, code.co_varnames), *counts
     machine = machine_of(device_of(call.arguments, first))
     return (machine, f"{name} {_digest(own)}"), (machine, f"{name} {_digest(shared)}")

@@ -52,7 +52,7 @@ def take_off() -> _Modes:
 
 
 def put_back(modes: _Modes) -> None:
-    _arrange(_NONE if switch.is_off() else modes)
+    _arrange(modes)
 
 
 def rearrange() -> None:

@@ -47,7 +47,9 @@ class Tally:
 
     def copy(self) -> "Tally":
         copy = Tally()
-        vars(copy).update(vars(self), counts=dict(self.counts), races=self.races.copy())
+        vars(copy).update(vars(self), counts=dict(self.counts), races=copy.races)
+        races = (reference() for reference in self.races.keyrefs())  # other threads add to them with no lock
+        copy.races.update(dict.fromkeys(filter(None, races)))
         return copy
 
     @property

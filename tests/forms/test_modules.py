@@ -129,3 +129,22 @@ def test_a_module_that_was_found_can_be_compiled_and_scripted():
         torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), expected)
         torch.testing.assert_close(torch.jit.script(model)(x), expected)
     assert len(graphs) == 1
+
+
+class Busy(nn.Module):
+    """It has no children, and pickles all its attributes."""
+
+    def forward(self, x):
+        return F.gelu(x), bool(_private.function_modes())
+
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+def test_a_module_with_no_children_gets_a_verdict_unless_it_is_one_of_torchs_layers():
+    model, layer = Busy(), nn.Linear(8, 8)
+    with amdtune.tuned(backends=["hip"]) as scope:
+        assert [(model(x), layer(x))[0][1] for _ in range(4)] == [True, True, False, False]
+        duplicates = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    assert [call.callable for call in scope.report().whole_calls] == ["Busy.forward"]
+    assert [each(x)[1] for each in duplicates] == [False, False]
