@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from amdtune.intercept.callers import drops_other_results
 from amdtune.intercept.recognise import can_be_guarded
 from amdtune.intercept.resolve import resolve
 from amdtune.intercept.stay import CURRENT, Stay, first_open
-from amdtune.ops import SPELLINGS, Spelling
+from amdtune.ops import SPELLINGS, Spelling, attention_backward
 from amdtune.ops.base import SPELLINGS_BY_ID
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
 from amdtune.ops.einsum import contraction
@@ -143,6 +144,8 @@ class DispatchMode(_private.QuietDispatchMode):
                 return _private.decompose(func, *args, **kwargs)
         spelling = SPELLINGS_BY_ID.get(id(func))
         if spelling is None:
+            if (bind := attention_backward.BINDERS.get(id(func))) and (call := bind(*args, **kwargs)):
+                return _attention_backward(stay, call, functools.partial(func, *args, **kwargs))
             return _conv_backward(stay, *args) if func is _CONV_BACKWARD else func(*args, **kwargs)
         if spelling.inside is None:
             return route_call(stay, spelling, func, args, kwargs)
@@ -164,6 +167,13 @@ def _conv_backward(stay: Stay, *args: Any) -> Any:
         for op, needed in zip(halves, wanted, strict=False)
     ]
     return *gradients, grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None
+
+
+def _attention_backward(stay: Stay, call: attention_backward.Backward, stock: Callable[[], Any]) -> Any:
+    """Stock's operator runs as it was called. Only a winner's result has to be taken apart."""
+    spelling = SPELLINGS[attention_backward.ATTENTION_BACKWARD.stock]
+    out = route_call(stay, spelling, lambda *_: stock(), call, _NO_KWARGS)
+    return out if isinstance(out, tuple) else call.split(out)
 
 
 def _with_blanks(out: torch.Tensor, func: Any) -> tuple[Any, ...]:

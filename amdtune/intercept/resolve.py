@@ -20,7 +20,6 @@ from amdtune.intercept.recognise import FORWARD_GRADIENTS, Recognised, can_be_gu
 from amdtune.intercept.routes import Route, at_once
 from amdtune.intercept.stay import Stay
 from amdtune.ops import OPS, Spelling
-from amdtune.ops.in_place import InPlace
 from amdtune.tuning.rent import Rent
 from amdtune.tuning.stock import result_if_valid
 from amdtune.tuning.tune import Terms
@@ -127,18 +126,18 @@ def _serve(
     call, policy, results = met.call, stay.routes.policy, stay.routes.results
     results.refresh()
     found = families_of(results).find(call, place)
-    first, in_place = miss.FirstRun(), isinstance(OPS[call.op], InPlace)
+    first, stands_in = miss.FirstRun(), OPS[call.op].stock_stands_in
     if is_miss(found.entry, policy) and not (terms.stock_failed or policy.skips_stock(call.op)):
-        if not in_place:
+        if not stands_in:
             first.run(stock)  # it goes first, so that a call which it rejects raises its error and leaves no trace
         elif policy.tunes and not capturing:
-            with contextlib.suppress(Exception), _private.unobserved():  # on copies: its one real run comes last
+            with contextlib.suppress(Exception), _private.unobserved():  # the user's call runs once, last
                 first.run(partial(OPS[call.op].stock, *met.args))
 
     plan = miss.plan_for(stay, met, found, terms, first) if policy.tunes and not capturing else miss.Plan()
     if plan.raced:
         found = families_of(results).find(call, place)
-    choice, result = choose(call, policy, found.entry, plan.absent), None if in_place else first.result
+    choice, result = choose(call, policy, found.entry, plan.absent), None if stands_in else first.result
     route.keys, route.expires = (place[1], found.own[1], found.source[1]), plan.expires
 
     # A winner's first run may compile or allocate, which capture forbids.

@@ -3,6 +3,7 @@
 from amdtune.ops import (
     activation,
     attention,
+    attention_backward,
     channel_norm,
     conv,
     conv_backward,
@@ -42,6 +43,7 @@ __all__ = [
     "Tolerance",
     "activation",
     "attention",
+    "attention_backward",
     "channel_norm",
     "conv",
     "conv_backward",

@@ -50,6 +50,7 @@ class Op:
     fp32_rtol = _RTOL["float32"]
     starts_channels_last = False  # under `keep_strides=False`, whatever its input's layout
     takes_fp8 = False  # in place of the wider floats
+    stock_stands_in = False  # for the user's own call, in races. Its result is of no use to the user
     # Of a call's arguments, what aten's operator returns beside the result. None if no candidate may serve training.
     statistics: Callable[..., tuple[Tensor, ...]] | None = None
     statistics_dtype: Callable[..., torch.dtype]  # theirs, from the first and the last tensor's dtypes and the device

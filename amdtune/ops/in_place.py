@@ -12,6 +12,7 @@ from amdtune.ops.base import Op
 class InPlace(Op):
     """Its `stock` is pure, as every op's is. Its candidates are not, until the registry wraps them in `OnCopies`."""
 
+    stock_stands_in = True
     changes: tuple[int, ...]  # the places of those arguments
 
     def __init__(self, name: str, stock: Callable[..., Tensor]) -> None:

@@ -96,9 +96,9 @@ def test_reference_and_shape_agree_with_stock_in_double_precision(case):
     doubles = [arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args]
     if case.op == "rms_norm":
         doubles[3] = doubles[3] or torch.finfo(torch.float32).eps
-    if case.op == "grouped_mm":  # stock has no double precision
+    if case.op in ("grouped_mm", "attention_backward"):  # stock has no double precision, or gets results in fp32
         expected = op.stock(*args).double()
-        torch.testing.assert_close(op.reference(*args), expected, rtol=0, atol=1e-5)
+        torch.testing.assert_close(op.reference(*args), expected, rtol=0, atol=1e-4)
     else:
         expected = op.stock(*doubles)
         torch.testing.assert_close(op.reference(*args), expected)

@@ -11,6 +11,7 @@ from amdtune.backends import own_kernels
 from amdtune.backends.torch.attention import Attention
 from amdtune.backends.torch.routes import blocks, route
 from amdtune.ops.attention import ATTENTION, scale_of
+from amdtune.ops.attention_backward import ATTENTION_BACKWARD, Backward
 
 _GPU_SCORES, _CPU_SCORES = 2**24, 2**19  # at once: enough to fill a GPU, and few enough for a CPU's cache
 _CAUSAL_QUERIES = 128  # at once. They skip the keys after the last of them, as a fused kernel's tile does
@@ -61,3 +62,10 @@ def chunked(*args: Any) -> Tensor:
 def _hide_future(scores: Tensor) -> None:
     future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu_(1)
     scores.masked_fill_(future, -math.inf)
+
+
+@route(ATTENTION_BACKWARD.name, supports=lambda *args: _supported(*Backward(*args).forward_specs()), name="chunked")
+def chunked_backward(*args: Any) -> Tensor:
+    """With products from the BLAS library, for chips on which the fused kernel's backward pass is slow or wrong."""
+    dtype = args[0].dtype
+    return Backward(*args).in_chunks(torch.promote_types(dtype, torch.float32)).to(dtype)

@@ -1,0 +1,59 @@
+"""Attention's backward pass gives stock's gradients, whoever serves it."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import amdtune
+from amdtune import _private
+from amdtune.ops import attention_backward
+
+FORMS = {
+    "plain": (40, {}),
+    "causal": (24, {"is_causal": True, "scale": 0.4}),
+    "masked": (32, {"attn_mask": torch.arange(24 * 32).view(24, 32) % 37 > 31}),
+    "grouped": (24, {"enable_gqa": True}),
+}
+
+
+@pytest.mark.parametrize("winner", ["torch", "stock"])
+@pytest.mark.parametrize("form", FORMS)
+def test_the_gradients_are_stocks(fakes, however_small, monkeypatch, device, form, winner):
+    if form == "grouped" and device.type == "cpu" and torch.__version__ < "2.10":
+        pytest.skip("stock may take the math kernel")
+    monkeypatch.setattr("amdtune.choice.beats_stock", lambda trial: trial.backend == winner != "stock")
+    monkeypatch.setattr(attention_backward, "_SCORES_AT_ONCE", 2000)
+    (keys, options), heads = FORMS[form], 2 if form == "grouped" else 4
+    options = {name: each.to(device) if torch.is_tensor(each) else each for name, each in options.items()}
+    dtype, error = (torch.float32, 1e-4) if device.type == "cpu" else (torch.float16, 2e-2)
+
+    def gradients(batch):
+        torch.manual_seed(batch)
+        shapes = (batch, 4, 24, 16), *[(batch, heads, keys, 16)] * 2
+        operands = [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return torch.autograd.grad(F.scaled_dot_product_attention(*operands, **options).sin().sum(), operands)
+
+    with amdtune.tuned(intercept="dispatch", ops=["attention_backward"]) as scope:
+        results = [gradients(batch) for batch in (2, 2, 3)]  # a miss, a hit, and a size that borrows
+    expected = [gradients(batch) for batch in (2, 2, 3)]
+    torch.testing.assert_close(results, expected, rtol=0, atol=error, check_stride=device.type == "cpu")
+    assert [row.backend for row in scope.report().rows] == [winner] * 2
+
+
+@pytest.mark.parametrize("operator", [_private.flash_backward, _private.efficient_backward], ids=str)
+def test_the_gpus_operators_are_read_and_called_by_their_schemas(operator):
+    """On meta tensors, which check the arguments and give results of the right shapes."""
+    kernel = "flash" if operator is _private.flash_backward else "efficient"
+    query, key, value = (torch.empty(2, 4, 32, 16, dtype=torch.float16, device="meta") for _ in range(3))
+    out, sums = attention_backward._forward(kernel, query, key, value, None, True, 0.5)[:2]
+    given = {"query": query, "key": key, "value": value, "out": out, "logsumexp": sums, "is_causal": True}
+    given |= {"grad_out": (grad := out.clone()), "grad_out_": grad, "grad_input_mask": [True] * 3 + [False]}
+    args = [given.get(each.name) for each in _private.schema_of(operator).arguments if not each.kwarg_only]
+    call = attention_backward.BINDERS[id(operator)](*args, scale=0.5)
+    assert list(map(id, call[:6])) == list(map(id, (grad, query, key, value, out, sums)))
+    assert call[6:] == (None, True, 0.5, kernel)
+    assert attention_backward.ATTENTION_BACKWARD.stock(*call).shape == (2, 4, 3 * math.prod(query.shape[2:]))
