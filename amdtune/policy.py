@@ -25,6 +25,7 @@ class Policy(NamedTuple):
     graph: bool | None = None
     enabled: bool | None = None
     skip_stock: frozenset[str] | None = None
+    compile: bool | None = None
 
     def within(self, outer: "Policy") -> "Policy":
         """What holds inside `outer`: its fields where this sets none, and its limits always."""
@@ -39,7 +40,9 @@ class Policy(NamedTuple):
     def in_form(self, channels_last: bool, graph: bool) -> "Policy":
         """As it holds for each call, once a form has settled what it only permits. Equal ones choose alike."""
         persist = default_path() if self.persist is None else self.persist
-        return self._replace(persist=persist, keep_strides=not channels_last, graph=graph, budget=None, intercept=None)
+        return self._replace(
+            persist=persist, keep_strides=not channels_last, graph=graph, budget=None, intercept=None, compile=None
+        )
 
     @property
     def kind(self) -> Kind | None:

@@ -1,7 +1,8 @@
 """The ways to run a whole call, one file a form, and their race. Importing a form adds it to `FORMS`."""
 
 from amdtune.forms import intercepted, stock
+from amdtune.forms.compiled import form as compiled
 from amdtune.forms.form import FORMS, Form, Outcome
 from amdtune.forms.graph import form as graph
 
-__all__ = ["FORMS", "Form", "Outcome", "graph", "intercepted", "stock"]
+__all__ = ["FORMS", "Form", "Outcome", "compiled", "graph", "intercepted", "stock"]

@@ -19,7 +19,8 @@ def places_of(name: str, signature: Hashable, call: Invocation, first: Stay) -> 
     choices = (choice for choice, _ in first.served() if choice.replaces_stock)
     winners = {(key_of(choice.call), choice.winner.identity) for choice in choices if choice.winner}
     forms = first.policy.kind, first.policy.keep_strides is False, bool(call.scope.policy.graph)
-    shared = as_text(signature), forms, sorted(winners)
+    compiles = ("compile",) * bool(call.scope.policy.compile)  # without it, the place is as it has always been
+    shared = as_text(signature), forms + compiles, sorted(winners)
     # One function, or one class of module, can run very different models. They differ in how many ops they call.
     tally, code = first.add_to(Tally()), getattr(inspect.unwrap(call.function), "__code__", None)
     counts = (n.bit_length() for n in (tally.function_calls + tally.dispatch_calls, tally.recognised_calls))

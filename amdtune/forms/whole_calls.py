@@ -63,7 +63,8 @@ class WholeCalls:
             self.races, self._settled, self._registry_changes = {}, {}, registry.changes
         parent = enclosing()
         policy = scope.policy.within(parent.policy) if parent else scope.policy
-        idle = policy.enabled is False or not (policy.kind or scope.policy.graph) or switch.is_off()
+        has_forms = policy.kind or scope.policy.graph or scope.policy.compile
+        idle = policy.enabled is False or not has_forms or switch.is_off()
         if idle or policy.on_miss in ("record", "error") or _private.is_being_traced():
             with staying(stay_for_block(scope, function)):
                 return call_as_stock_would(function, args, kwargs)

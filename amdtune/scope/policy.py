@@ -28,6 +28,7 @@ class Settings(TypedDict, total=False):
     graph: bool | None
     enabled: bool | None
     skip_stock: Iterable[str] | None
+    compile: bool | None
 
 
 def parse_policy(settings: Settings) -> Policy:
@@ -119,5 +120,6 @@ _PARSERS: dict[str, Any] = {
     "intercept": _one_of("intercept", get_args(Kind)),
     "keep_strides": _flag("keep_strides"),
     "graph": _flag("graph"),
+    "compile": _flag("compile"),
     "enabled": _flag("enabled"),
 }

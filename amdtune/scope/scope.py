@@ -3,6 +3,7 @@
 import inspect
 import math
 import sys
+from collections.abc import Hashable
 from functools import partial
 from types import FrameType
 from typing import Any, TypeVar, cast, overload
@@ -12,6 +13,7 @@ from typing_extensions import Unpack
 
 from amdtune.forms import modules
 from amdtune.forms.block import stay_for_block
+from amdtune.forms.compiled.unit import Unit, compile_pending
 from amdtune.forms.whole_calls import WholeCalls, running
 from amdtune.intercept import routes, stack, switch
 from amdtune.intercept.enter import enter, innermost_stay_in, leave, snapshot
@@ -39,6 +41,7 @@ class Scope:
         self.budget = Budget(default if policy.budget is None else policy.budget)
         self.tally = Tally()
         self.whole_calls = WholeCalls()
+        self.units: dict[Hashable, Unit] = {}
 
     def __reduce__(self) -> tuple[type["Scope"], tuple[Policy]]:
         """A deep copy or a pickle has the policy, with a fresh budget and report."""
@@ -53,6 +56,10 @@ class Scope:
             if self.policy.graph:
                 raise ValueError(
                     "graph=True needs a whole call to replay: use it on a decorator, not in a `with` block"
+                )
+            if self.policy.compile:
+                raise ValueError(
+                    "compile=True needs a function to compile: use it on a decorator, not in a `with` block"
                 )
             caller = sys._getframe(1)
             stay = stay_for_block(self, (caller.f_code, caller.f_lasti))
@@ -120,6 +127,7 @@ def tuned(target: Any = None, /, **settings: Unpack[Settings]) -> Any:
         graph: True lets a decorator replay the whole call as a HIP or CUDA graph.
         enabled: False makes this scope, and the scopes around it, do nothing here.
         skip_stock: op names for which stock is not run, not even in a race, as long as a candidate is right.
+        compile: True lets a decorator race torch.compile too, with the winners inside it.
     """
     scope = _CompiledScope() if is_dynamo_compiling() else Scope(parse_policy(settings))
     return scope if target is None else scope(target)
@@ -138,13 +146,19 @@ def report(decorated: Any = None) -> Report:
 def tune_pending(budget: float | None = None) -> int:
     """Tune now, in this process, the calls that `on_miss="later"` has queued. Returns how many are left.
 
+    That includes the whole calls that wait to be compiled.
+
     Args:
         budget: seconds that this may take. None is no limit.
     """
     seconds = parse_policy({"budget": budget}).budget
     with outside_scopes():
-        work = partial(later.work_through, Budget(math.inf if seconds is None else seconds))
+        work = partial(_work_through, Budget(math.inf if seconds is None else seconds))
         return cast(int, work() if seconds == 0 else running(work))
+
+
+def _work_through(budget: Budget) -> int:
+    return later.work_through(budget) + compile_pending(budget)
 
 
 def disable() -> None:

@@ -1,0 +1,198 @@
+"""Dynamo and Inductor. Each function imports what it needs, as importing either takes seconds."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+__all__ = [
+    "PrivateEntry",
+    "compile_alone",
+    "compile_with_inductor",
+    "copy_of_graph",
+    "emit",
+    "failure_of_backend",
+    "inductor_settings",
+    "is_plain_example",
+    "missing_compiler",
+    "names_in",
+    "needs_gradients",
+    "outside_the_compiler",
+    "value_of",
+    "with_example_sizes",
+    "written_inputs",
+]
+
+_torch: Any = torch
+
+
+def compile_with_inductor(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    settings: Mapping[str, Any],
+    edit: Callable[[fx.GraphModule], object] | None = None,
+) -> Any:
+    """`edit` gets the forward and the backward graph, in aten's operators, before Inductor looks for them in its cache.
+
+    AOTAutograd's cache is asked earlier, and would serve the code of another edit. So it is then left out.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    if edit is None:
+        return compile_fx(graph, inputs, config_patches=dict(settings))
+
+    def inner(aten_graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        edit(aten_graph)
+        return compile_fx_inner(aten_graph, *args, **kwargs)
+
+    with _torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        return compile_fx(graph, inputs, inner, dict(settings))
+
+
+def inductor_settings(mode: str | None) -> dict[str, Any]:
+    """What a `mode` of torch.compile stands for."""
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode or "default"))
+
+
+def compile_alone(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Callable[..., Any]:
+    """For these exact sizes, and without Dynamo."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph = make_fx(lambda *args: (function(*args),), tracing_mode="fake")(*tensors)
+    return compile_with_inductor(graph, list(tensors), {})  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def outside_the_compiler() -> Iterator[None]:
+    """For work on real tensors in the middle of a compilation."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with _torch._guards.tracing(None), unset_fake_temporarily():
+        yield
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """What Inductor needs for this device, and does not find."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch.utils._triton import has_triton
+
+    if device.type != "cpu":
+        return None if has_triton() else "Inductor needs Triton for this GPU"
+    try:
+        get_cpp_compiler()
+    except (OSError, RuntimeError):
+        return "Inductor needs a C++ compiler for the CPU"
+    return None
+
+
+def failure_of_backend(error: BaseException) -> BaseException | None:
+    """Without Dynamo's wrapping. None if it is the traced code that Dynamo objects to."""
+    return getattr(
+        error, "inner_exception", None if isinstance(error, _torch._dynamo.exc.TorchDynamoException) else error
+    )
+
+
+def _entry(device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    return function(*args, **kwargs), torch.empty(0, device=device)  # so that there always is a graph
+
+
+class PrivateEntry:
+    """A way into Dynamo that shares nothing with the program's own use of it.
+
+    Dynamo keeps compiled code and its limits by code object, and what it learns of sizes by the code's name. This has
+    both of its own, and the function is traced as a part of it. Neither method ever runs the function eagerly.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self, backend: Callable[..., Any], device: torch.device) -> None:
+        code = _entry.__code__.replace(co_name=f"amdtune_entry_{next(self._numbers)}")
+        self._function = types.FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__, "torch": torch})
+        self._backend, self._device = backend, device
+        self.look_up: Callable[..., tuple[Any, ...] | None] = lambda *_: None  # runs compiled code, if any fits
+
+    def compile(self, *call: Any) -> object:
+        """As one graph, for any sizes, and then run that."""
+        self.look_up = functools.partial(_torch._dynamo.run(self._function), self._device)
+        with (
+            _torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, suppress_errors=False),
+            _torch.fx.experimental._config.patch(use_duck_shape=False),  # or code for a square image needs squares
+        ):
+            return torch.compile(self._function, backend=self._backend, fullgraph=True, dynamic=True)(
+                self._device, *call
+            )
+
+
+# The nodes of a graph. Dynamo and AOTAutograd keep a node's example under different names.
+
+
+def value_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def is_plain_example(value: Any) -> bool:
+    """Whether it stands for a dense tensor of no subclass, whose sizes do not depend on data."""
+    if type(value) is not _torch._subclasses.FakeTensor or value.layout != torch.strided or value.is_nested:
+        return False
+    return None not in map(_hint, (*value.shape, *value.stride()))
+
+
+def with_example_sizes(value: Tensor) -> Tensor:
+    """A meta tensor with the sizes that a symbolic one has in this call. Asking adds no guard."""
+    shape, strides = list(map(_hint, value.shape)), list(map(_hint, value.stride()))
+    return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
+
+
+def _hint(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def emit(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """A new node, with its example."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    values = fx.node.map_arg(args, value_of)
+    fake_mode = value_of(node.all_input_nodes[0]).fake_mode  # Dynamo gives a backend another than it traced with
+    with fake_mode, enable_python_dispatcher(), torch.no_grad():
+        node.meta["val" if "val" in before.meta else "example_value"] = target(*values, **kwargs)
+    return node
+
+
+def names_in(graph: fx.GraphModule) -> set[str]:
+    """Of the functions and methods that it calls, without leading underscores."""
+    targets = (node.target for node in graph.graph.nodes if node.op.startswith("call_"))
+    return {getattr(target, "__name__", str(target)).lstrip("_") for target in targets}
+
+
+def needs_gradients(graph: fx.GraphModule) -> bool:
+    """Whether anything that it computes does."""
+    values = [value_of(node) for node in graph.graph.nodes if node.op.startswith("call_")]
+    tensors = [each for each in _torch.utils._pytree.tree_leaves(values) if isinstance(each, Tensor)]
+    return any(tensor.grad_fn is not None for tensor in tensors)
+
+
+def written_inputs(graph: fx.GraphModule) -> set[int]:
+    """The places of those that Dynamo saw change, through any view. It misses batch norm's running statistics."""
+    tensors = {node: value for node in graph.graph.nodes if is_plain_example(value := value_of(node))}
+    written = {
+        tensor.untyped_storage()._cdata for tensor in tensors.values() if not tensor.is_inference() and tensor._version
+    }
+    inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
+    return {place for place, node in inputs if node in tensors and tensors[node].untyped_storage()._cdata in written}
+
+
+def copy_of_graph(graph: fx.GraphModule) -> fx.GraphModule:
+    """Inductor changes the one that it is given."""
+    return fx.GraphModule(graph, copy.deepcopy(graph.graph))

@@ -1,0 +1,1 @@
+"""Inductor with our winners inside. Importing this defines an operator, so only those who compile import it."""

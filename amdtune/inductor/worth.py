@@ -1,0 +1,149 @@
+"""Whether a call is better left to Inductor, or handed back to amdtune."""
+
+import contextlib
+import functools
+import logging
+import math
+import time
+from collections.abc import Iterator
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from amdtune import _private
+from amdtune.backends.failures import explain
+from amdtune.cache import Place, Verdict, line_at, place_of
+from amdtune.cache.families import families_of
+from amdtune.choice import Choice, beats_stock, choose, is_miss
+from amdtune.intercept.stay import outside_scopes
+from amdtune.ops import OPS, Call, TensorSpec, stock_of
+from amdtune.ops.spec import DTYPES
+from amdtune.policy import Policy
+from amdtune.tuning import Budget, later, memory, timing
+from amdtune.tuning.budget import OutOfTime
+from amdtune.tuning.devices import on_device
+from amdtune.tuning.samples import random_args
+from amdtune.tuning.tune import tune
+from amdtune.tuning.waiting import Waiting
+
+logger = logging.getLogger("amdtune")
+
+# Inductor writes its own kernels for these. For the other ops it calls the library that stock calls.
+REDUCTIONS = frozenset({"group_norm", "layer_norm", "rms_norm"})
+ELEMENTWISE = frozenset({"batch_norm", "gelu", "interpolate", "pad", "silu"})
+GENERATED = REDUCTIONS | ELEMENTWISE
+
+_SITE_SECONDS = 15e-6  # of host time, for the way from compiled code through the dispatcher and back
+_COPY_BYTES = 2**25
+_ROUNDS = 5
+
+
+class Judge:
+    """For one graph. It races the calls that lack trials, if the policy says so."""
+
+    def __init__(self, policy: Policy, budget: Budget) -> None:
+        self.policy, self._budget = policy, budget
+        self._choices: dict[tuple[Call, torch.device], Choice] = {}
+        self.seconds = 0.0  # that it has spent measuring
+        self.policy.results.refresh()
+
+    def wants_a_site(self, call: Call, device: torch.device, broken_fusions: int) -> bool:
+        if broken_fusions and call.op in ELEMENTWISE and not self.policy.skips_stock(call.op):
+            return False  # inside its neighbour's kernel it costs next to nothing
+        if (choice := self._choices.get((call, device))) is None:
+            choice = self._choices[call, device] = self._choose(call, device)
+        if choice.wants_tuning:  # a site records it, raises, or takes up its winner when that comes
+            is_awaited = self.policy.on_miss == "later" and call.op not in GENERATED
+            return is_awaited or self.policy.on_miss in ("record", "error")
+        if choice.avoids_stock or not choice.replaces_stock:
+            return choice.avoids_stock
+        return self._beats_inductor(choice, device, broken_fusions)
+
+    def _choose(self, call: Call, device: torch.device) -> Choice:
+        policy = self.policy
+        find = functools.partial(families_of(policy.results).find, call, place_of(call, device))
+        found, absent = find(), []
+        missing = is_miss(found.entry, policy)
+        if policy.on_miss == "later" and missing:
+            later.add(Waiting(call, device, policy, self._budget))
+        elif self._may_measure and (missing or not found.is_borrowed):
+            with self._measuring():
+                absent = tune(call, device, policy, self._budget)
+        return choose(call, policy, find().entry, absent)
+
+    def _beats_inductor(self, choice: Choice, device: torch.device, broken_fusions: int) -> bool:
+        """Each broken fusion writes a tensor of the result's size to memory, and reads it back."""
+        call, winner = choice.call, choice.winner
+        assert winner
+        assert winner.time
+        assert winner.stock_time
+        seconds = winner.time
+        if broken_fusions:
+            size = math.prod(OPS[call.op].result_shape(*call.args)) * DTYPES[call.tensors[0].dtype].itemsize
+            with self._measuring():
+                traffic = broken_fusions * size * seconds_to_copy_a_byte(device)
+            seconds = max(seconds, (winner.device_time or seconds) + traffic)
+        at_a_site = replace(winner, time=seconds, host_time=(winner.host_time or 0) + _SITE_SECONDS)
+        if call.op not in GENERATED:
+            return beats_stock(at_a_site)
+        ratio = self._inductor_against_stock(call, device)
+        return ratio is not None and beats_stock(replace(at_a_site, stock_time=winner.stock_time * ratio))
+
+    def _inductor_against_stock(self, call: Call, device: torch.device) -> float | None:
+        """The ratio of their times. A call borrows it from where it borrows its trials."""
+        results = self.policy.results
+        machine, key = families_of(results).find(call, place_of(call, device)).source
+        place: Place = machine, f"inductor {key}"
+        if place not in results.verdicts and self._may_measure and memory.has_room_to_race(call, device):
+            try:
+                with self._measuring(), self._budget.turn(), memory.given_back(device), on_device(device):
+                    results.add([line_at(place, None, verdict=_race_inductor(call, device))])
+            except OutOfTime:
+                pass
+            except Exception as error:
+                logger.warning("could not time Inductor on %s: %s", key, explain(error))
+        times = dict(results.verdicts[place].times) if place in results.verdicts else {}
+        return times["inductor"] / times["stock"] if times.keys() >= {"inductor", "stock"} else None
+
+    @property
+    def _may_measure(self) -> bool:
+        return self.policy.on_miss in (None, "tune") and self._budget.remaining > 0
+
+    @contextlib.contextmanager
+    def _measuring(self) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            with _private.unobserved(), outside_scopes():
+                yield
+        finally:
+            self.seconds += time.perf_counter() - began
+
+
+def _race_inductor(call: Call, device: torch.device) -> Verdict:
+    args, stock = random_args(OPS[call.op], call.args, device), stock_of(call)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+
+    def on(*given: Tensor) -> Tensor:
+        rest = iter(given)
+        return stock(
+            *(next(rest) if isinstance(spec, TensorSpec) else a for spec, a in zip(call.args, args, strict=True))
+        )
+
+    runs = {"stock": on, "inductor": _private.compile_alone(on, tensors)}
+    timer = timing.timer_for(device, sum(spec.nbytes for spec in call.tensors))
+    # Without the host's time: a kernel that is compiled alone pays for a whole graph's wrappers.
+    rounds = [[timer(functools.partial(run, *tensors)).device for run in runs.values()] for _ in range(_ROUNDS)]
+    times = dict(zip(runs, map(min, *rounds), strict=True))
+    return Verdict(min(times, key=times.__getitem__), tuple(times.items()))
+
+
+@functools.cache
+def seconds_to_copy_a_byte(device: torch.device) -> float:
+    """To the nearest power of two, so that noise seldom changes the graph, which would then be compiled again."""
+    with memory.given_back(device), on_device(device):
+        source, target = torch.zeros(2, _COPY_BYTES, dtype=torch.uint8, device=device)
+        timer = timing.timer_for(device, 0)
+        seconds = min(timer(functools.partial(target.copy_, source)).device for _ in range(_ROUNDS))
+        del source, target, timer
+    return 2.0 ** round(math.log2(seconds / _COPY_BYTES))

@@ -1,0 +1,39 @@
+"""Fixtures for tests that compile. Inductor's C++ builds take seconds each, so most tests run without them."""
+
+import pytest
+import torch
+
+from amdtune import _private
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture(name="graphs")
+def without_inductor(monkeypatch):
+    """AOTAutograd traces each graph as for Inductor, and it then runs eagerly. This lists the graphs."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    seen = []
+
+    def compile_(graph, inputs, settings, edit=None):
+        def inner(aten_graph, _):
+            if edit:
+                edit(aten_graph)
+            seen.append(aten_graph)
+            return make_boxed_func(aten_graph)
+
+        return aot_autograd(fw_compiler=inner, keep_inference_input_mutations=True)(graph, inputs)
+
+    monkeypatch.setattr(_private, "compile_with_inductor", compile_)
+    return seen
+
+
+def sites_in(graphs):
+    """The op of each."""
+    nodes = (node for graph in graphs for node in graph.graph.nodes)
+    return [node.args[1].split()[0] for node in nodes if str(node.target) == "amdtune.serve.default"]
