@@ -11,7 +11,7 @@ from amdtune.tuning.watch import Watch
 def has_triton_kernel(case):
     if case.op.startswith("conv_transpose"):
         return case.name not in ("gaps_between", "uneven")
-    return "backward" not in case.op
+    return "backward" not in case.op and case.op != "int_mm"
 
 
 def sample_of(case, device):

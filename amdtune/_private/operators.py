@@ -15,6 +15,8 @@ convolution = _torch._convolution
 scaled_mm = _torch._scaled_mm
 scaled_mm_spellings = (scaled_mm, aten._scaled_mm)
 scaled_mm_v2_spellings = (getattr(torch, "_scaled_mm_v2", None), getattr(aten, "_scaled_mm_v2", None))
+int_mm = _torch._int_mm
+int_mm_spellings = (int_mm, aten._int_mm)
 grouped_mm = _torch._grouped_mm
 grouped_mm_spellings = (grouped_mm, aten._grouped_mm)
 has_grouped_mm_everywhere = torch.__version__ >= "2.10"  # before, only some chips and dtypes have a kernel

@@ -10,7 +10,7 @@ from amdtune.ops import Call, TensorSpec, key_of
 
 FORMAT = 1
 STOCK = "stock"
-_RESULT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_RESULT_DTYPES = ("float16", "bfloat16", "float32", "float64", "int32")
 
 Amount: TypeAlias = Annotated[float, msgspec.Meta(ge=0)]
 Seconds: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]

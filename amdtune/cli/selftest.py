@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
     parser.add_argument("--backend", action="append", choices=registry.BUILT_IN, help="only this one; repeatable")
     parser.add_argument("--op", action="append", choices=sorted(OPS), metavar="OP", help="only this one; repeatable")
-    parser.add_argument("--dtype", action="append", choices=FLOATS, help="only this one; repeatable")
+    parser.add_argument("--dtype", action="append", choices=[*FLOATS, "int8"], help="only this one; repeatable")
     parser.add_argument("--quick", action="store_true", help="three of each library's solutions a case, and not all")
     parser.add_argument(
         "--timeout",

@@ -59,6 +59,10 @@ class Op:
         self.name, self.stock = name, stock
         OPS[name] = self
 
+    def takes(self, dtype: str) -> bool:
+        """Whether it has cases whose first argument is of this dtype."""
+        return dtype.startswith("float8") if self.takes_fp8 else dtype in _RTOL
+
     def reference(self, *args: Any) -> Tensor:
         """The result in higher precision."""
         wide = wide_dtype(args[0])
@@ -214,7 +218,7 @@ def _in_words(call: Call, args: Args) -> str:
 
 def default_tolerance(call: Call, result: TensorSpec) -> Tolerance:
     if result.dtype != "float32":
-        return Tolerance(_RTOL[result.dtype])
+        return Tolerance(_RTOL.get(result.dtype, 0))
     if call.device == "cuda" and any(name.endswith("reduced_fp32") for name, _ in call.switches):
         return Tolerance(_TF32_RTOL)
     return Tolerance(OPS[call.op].fp32_rtol)

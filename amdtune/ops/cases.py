@@ -22,7 +22,7 @@ def cases(*dtypes: str, tidy: bool = False) -> list[Case]:
         Case(op.name, name, tuple(specs))
         for dtype in dtypes
         for op in OPS.values()
-        if op.takes_fp8 == dtype.startswith("float8")
+        if op.takes(dtype)
         for name, *specs in (*op.awkward_cases(dtype), *(op.tidy_cases(dtype) if tidy else ()))
     ]
 

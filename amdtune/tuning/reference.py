@@ -50,7 +50,10 @@ class Reference:
 
     def __init__(self, op: Op, pieces: Iterable[Piece], dtype: torch.dtype, stock: Tensor | None = None) -> None:
         self._pieces = [(piece._replace(args=()), op.reference(*piece.args)) for piece in pieces]
-        self.scale, limit = _largest(values.abs() for _, values in self._pieces), torch.finfo(dtype).max
+        self.scale, limit = (
+            _largest(values.abs() for _, values in self._pieces),
+            (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max,
+        )
         self.is_finite = self.scale <= limit
         self._masks: list[tuple[Tensor, Tensor]] = []  # where it cannot judge, and where stock is not finite
         if not self.is_finite:

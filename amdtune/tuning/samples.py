@@ -130,7 +130,7 @@ class Sample:
         """The allocator's next blocks may hold stock's result, which a kernel that writes nothing would return."""
         blocks = [_allocate(self.result, self.device, granule=1) for _ in range(2)]
         for block in blocks:
-            block.fill_(math.nan)
+            block.fill_(math.nan if block.is_floating_point() else -1)
 
     def run(self, kernel: Kernel) -> Any:
         self.poison_free_memory()

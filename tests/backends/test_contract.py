@@ -25,7 +25,7 @@ FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
 ON_GPU = torch.cuda.is_available()
 BACKENDS = ["triton"] if INTERPRETED else list(registry.BUILT_IN) if ON_GPU else ["torch"]
 FP8 = (chip_of(torch.device("cuda:0")).fp8_dtypes if ON_GPU else ("float8_e4m3fn",))[:1]
-CASES = [case for dtype in ("float16", "bfloat16", "float32") for case in cases(dtype)]
+CASES = [case for dtype in ("float16", "bfloat16", "float32", "int8") for case in cases(dtype)]
 CASES += [case for dtype in FP8 for case in cases(dtype)]
 
 

@@ -35,7 +35,7 @@ def test_a_forward_winner_does_not_serve_the_same_product_in_backward(chip, arch
     for op in ("matmul", "linear"):
         monkeypatch.setitem(ROUTES, op, [])
     ROUTES["matmul"].append(amdtune.backends.Candidate.of(fast, "torch", "fast", "1"))
-    (backward,) = (each for each in switches.HALF_GEMM[torch.float16] if each.name == "backward")
+    (backward,) = (each for each in switches.GEMM[torch.float16] if each.name == "backward")
     monkeypatch.setattr(OPS["matmul"], "switches", lambda *_: [dataclasses.replace(backward, peek=in_backward)])
     a, b = torch.randn(2, 8, 8).half()
 

@@ -1,6 +1,7 @@
 """Every op is recognised in each of its spellings, by both modes, and reaches its candidates in one form."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import amdtune
 from amdtune import _private, functional
+from amdtune.backends import offers
 from amdtune.cache import results_at
 from tests.fakes import only_row
 
@@ -119,6 +121,25 @@ def test_a_winner_serves_the_spelling(fakes, intercept, grad_mode, op, call):
     torch.testing.assert_close(result, expected, check_stride=True)
 
 
+def test_every_spelling_is_tuned_offline_from_its_record(cli, results):
+    def program():
+        for call in itertools.chain(*SPELLINGS.values()):
+            call()
+        torch._int_mm(a.char(), b.char())
+        if _private.has_grouped_mm_everywhere:
+            F.grouped_mm(a, b3[..., :4].contiguous(), offs=torch.tensor([1, 4], dtype=torch.int32))
+        with amdtune.tuned(intercept="dispatch"):
+            query = heads.clone().requires_grad_()
+            F.scaled_dot_product_attention(query, heads, heads).sum().backward()
+
+    with amdtune.tuned(on_miss="record"):
+        program()
+    cli("tune", results, "--device", "cpu")
+    with amdtune.tuned(on_miss="error"):
+        program()
+    assert {entry.call.op for entry in results_at(results).entries.values()} >= {*SPELLINGS, "attention_backward"}
+
+
 def test_scaled_mm(fakes, intercept):
     left, right, one = (
         torch.randn(16, 32).to(torch.float8_e4m3fn),
@@ -140,6 +161,18 @@ def test_grouped_mm(fakes, intercept):
         results = [F.grouped_mm(a, weights, offs=torch.tensor([at, 4], dtype=torch.int32)) for at in splits]
     torch.testing.assert_close(results, [torch.cat([a[:at] @ weights[0], a[at:] @ weights[1]]) for at in splits])
     assert (only_row(scope).backend, only_row(scope).calls) == ("fake", 3)
+
+
+def test_only_an_exact_candidate_serves_int_mm(fakes, however_small, intercept):
+    fakes.add("int_mm", lambda a, b: (a.float() @ b.float()).bfloat16().int(), cost=0.1, name="rounding")
+    fakes.add("int_mm", lambda a, b: (a.double() @ b.double()).int(), name="exact")
+    left, right = torch.full((40, 3000), 127, dtype=torch.int8), torch.full((3000, 8), -127, dtype=torch.int8)
+    with amdtune.tuned(intercept=intercept) as scope:
+        results = [torch._int_mm(left[:rows], right) for rows in (40, 40, 30)]
+    assert all(result.dtype == torch.int32 and result.eq(-3000 * 127**2).all() for result in results)
+    assert [row.candidate for row in scope.report().rows] == ["exact"] * 2
+    (upcast,) = (each for each in offers("torch", "int_mm", (left, right))[0] if each.name == "upcast")
+    assert torch.equal(upcast.build()(left, right), results[0])
 
 
 def test_candidates_get_positional_arguments_with_defaults(fakes):

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import amdtune
@@ -168,6 +168,22 @@ def test_transposed_convolutions_of_any_views(each_winner, data, dims, groups, d
     shapes = (batch, channels * groups, *size), (channels * groups, filters, *kernel), (filters * groups,)
     operands, conv = [data.draw(views(shape, dtype)) for shape in shapes], getattr(F, f"conv_transpose{dims}d")
     each_winner(lambda: conv(*operands, stride, padding, more, groups), "function")
+
+
+@PROPERTY
+@given(st.data(), st.tuples(*[st.integers(1, 3)] * 2, *[st.integers(3, 7)] * 2), dtypes)
+def test_images_of_any_views(each_winner, data, shape, dtype):
+    x, weight, bias = (data.draw(views(each, dtype)) for each in [shape, shape[1:2], shape[1:2]])
+    assume(all(x.stride()[2:]))  # a constant plane has no variance, and a norm then shows only rounding
+    factor = data.draw(st.sampled_from([0.5, 1.5, 2]))
+    for call in (
+        lambda: F.instance_norm(x, weight=weight, bias=bias),
+        lambda: F.batch_norm(x, None, None, weight, bias, training=True),
+        lambda: F.normalize(x),
+        lambda: F.pad(x, (2, 0, 1, 2), "reflect"),
+        lambda: F.interpolate(x, scale_factor=factor, mode="bilinear"),
+    ):
+        each_winner(call, "function")
 
 
 @PROPERTY

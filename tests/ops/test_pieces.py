@@ -9,7 +9,7 @@ from amdtune.tuning.reference import pieces_of
 from amdtune.tuning.samples import random_args
 
 
-@pytest.mark.parametrize("case", cases("float32", "float8_e4m3fn"), ids=str)
+@pytest.mark.parametrize("case", cases("float32", "float8_e4m3fn", "int8"), ids=str)
 def test_the_pieces_make_up_the_reference(case):
     op = OPS[case.op]
     args = random_args(op, case.specs, torch.device("cpu"))

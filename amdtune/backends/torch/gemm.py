@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from torch import Tensor
 from amdtune.backends.candidate import Kernel, Supports
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, route, why_not_upcast
 from amdtune.ops.gemm import ADDMM, batch_shape
+from amdtune.ops.int_mm import INT_MM
 from amdtune.ops.spec import ALIGNMENT, TensorSpec
 
 _MIN_WORK = 2**15  # multiply-adds; below this, one more call costs more than the whole product
+_EXACT_TERMS = 2**10  # products of two int8 numbers, whose sum fp32 still holds exactly
 
 
 def _worthwhile(supports: Supports, a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
@@ -138,3 +140,27 @@ def gathered(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     each = torch.arange(len(rows), dtype=offsets.dtype, device=rows.device)
     group = torch.searchsorted(offsets[:-1].contiguous(), each, right=True)
     return torch.bmm(rows[:, None], weights[group] if weights.stride(2) == 1 else weights.mT[group].mT)[:, 0]
+
+
+def _has_rows_to_transpose(a: Tensor, b: Tensor) -> Any:
+    return (
+        "the second operand is dense along K already" if b.stride(0) == 1 else _worthwhile(_copy_is_cheap, a, b, None)
+    )
+
+
+@route("int_mm", supports=_has_rows_to_transpose, name="transposed")
+def transposed_integers(a: Tensor, b: Tensor) -> Tensor:
+    """Libraries have their fast int8 kernels for a second operand that is dense along K."""
+    return INT_MM.stock(a, b.mT.contiguous().mT)
+
+
+def _floats_fit(a: Tensor, b: Tensor, _: None) -> bool | str:
+    elements = (len(a) + b.shape[1]) * min(len(b), _EXACT_TERMS) + 2 * len(a) * b.shape[1]
+    return 4 * elements <= WORKSPACE_BYTES or "it would take too much memory in fp32"
+
+
+@route("int_mm", supports=lambda a, b: _worthwhile(_floats_fit, a, b, None), name="upcast")
+def integers_in_fp32(a: Tensor, b: Tensor) -> Tensor:
+    """For chips whose library has no good int8 kernel."""
+    parts = zip(torch.split(a, _EXACT_TERMS, 1), torch.split(b, _EXACT_TERMS), strict=True)
+    return reduce(Tensor.add_, ((left.float() @ right.float()).int() for left, right in parts))

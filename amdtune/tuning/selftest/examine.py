@@ -45,7 +45,7 @@ class Interrupted(Exception):
 def cases_for(
     backend: str, device: torch.device, ops: Collection[str] | None = None, dtypes: Collection[str] | None = None
 ) -> list[Case]:
-    found = cases(*FLOATS, *(chip_of(device).fp8_dtypes if device.type == "cuda" else ()), tidy=True)
+    found = cases(*FLOATS, "int8", *(chip_of(device).fp8_dtypes if device.type == "cuda" else ()), tidy=True)
     if backend in registry.NATIVE:
         module = registry.native(backend)
         found = [case for case in found if case.op in module.SERVES] + getattr(module, "CASES", [])
