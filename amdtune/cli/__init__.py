@@ -10,7 +10,7 @@ from typing import NoReturn
 import amdtune
 from amdtune.cli.errors import USAGE_STATUS, UsageError, tell
 
-COMMANDS = ("run", "tune", "show", "merge", "doctor", "selftest")
+COMMANDS = ("run", "tune", "show", "merge", "doctor", "selftest", "install-comfyui")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     argv = sys.argv[1:] if argv is None else argv
     wanted = [name for name in COMMANDS if name in argv[:1]] or COMMANDS  # all but `run` import torch
-    modules = {name: importlib.import_module(f"amdtune.cli.{name}") for name in wanted}
+    modules = {name: importlib.import_module(f"amdtune.cli.{name.replace('-', '_')}") for name in wanted}
     for name, module in modules.items():
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(subparsers.add_parser(name, help=summary, description=module.__doc__))
