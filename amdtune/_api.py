@@ -4,11 +4,14 @@ from amdtune import functional
 from amdtune.backends import register
 from amdtune.cache import Trial
 from amdtune.intercept.miss import UntunedError
+from amdtune.offline.compare import compare
+from amdtune.offline.comparison import Comparison
 from amdtune.ops import Tolerance
 from amdtune.scope.report import Report, Row, WholeCall
 from amdtune.scope.scope import Scope, disable, enable, report, tune_pending, tuned
 
 __all__ = [
+    "Comparison",
     "Report",
     "Row",
     "Scope",
@@ -16,6 +19,7 @@ __all__ = [
     "Trial",
     "UntunedError",
     "WholeCall",
+    "compare",
     "disable",
     "enable",
     "functional",

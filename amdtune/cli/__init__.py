@@ -10,7 +10,7 @@ from typing import NoReturn
 import amdtune
 from amdtune.cli.errors import USAGE_STATUS, UsageError, tell
 
-COMMANDS = ("run", "tune", "show", "merge", "doctor", "selftest", "install-comfyui")
+COMMANDS = ("run", "compare", "tune", "show", "merge", "doctor", "selftest", "install-comfyui")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,1 +1,1 @@
-"""Work that needs no model: tuning from a file, TunableOp's formats, and the HTML page."""
+"""Work apart from a program's own runs: tuning from a file, comparing, TunableOp's formats, and the HTML page."""
