@@ -13,6 +13,7 @@ from amdtune.cache import Place, place_of
 from amdtune.intercept import switch
 from amdtune.ops import Args, Bound, Call, Spelling, autocast, describe, family_of, obstacle_to
 from amdtune.ops.base import switches_of
+from amdtune.ops.in_place import InPlace
 from amdtune.policy import Kind, Policy
 
 FORWARD_GRADIENTS = "forward-mode gradients are on"
@@ -43,6 +44,12 @@ def can_be_guarded(values: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
 
 
 def bind(spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Bound:
+    """For those who take a call for a pure function, as compiled code does."""
+    bound = bind_any(spelling, args, kwargs)
+    return bound._replace(obstacle="it changes its arguments") if isinstance(bound.op, InPlace) else bound
+
+
+def bind_any(spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Bound:
     return spelling.bind(*args, **{name: value for name, value in kwargs.items() if name != "out" or value is not None})
 
 
@@ -52,7 +59,7 @@ def recognise(
     """None for a call that is no op of ours, or none of this policy's."""
     with _private.without_function_modes():
         try:
-            op, op_args, obstacle = bind(spelling, args, kwargs)
+            op, op_args, obstacle = bind_any(spelling, args, kwargs)
         except (AttributeError, TypeError, ValueError):
             return None
         plain = all(arg is None or isinstance(arg, (Tensor, int, float, str, tuple, torch.dtype)) for arg in op_args)

@@ -14,7 +14,7 @@ from amdtune.backends import Kernel
 from amdtune.backends.failures import explain, is_out_of_memory
 from amdtune.cache import Entry, Trial
 from amdtune.choice import Choice, choose, growth
-from amdtune.intercept.recognise import Recognised, bind
+from amdtune.intercept.recognise import Recognised, bind_any
 from amdtune.intercept.routes import Run
 from amdtune.intercept.stay import outside_scopes
 from amdtune.ops import OPS, Args, Call, autocast, stock_of
@@ -133,7 +133,7 @@ def caller(kernel: Kernel, met: Recognised) -> Run:
     spelling, cast = met.spelling, met.cast
     places = {id(tensor): place for place, tensor in enumerate(met.tensors)}
     if len(places) < len(met.tensors) or any(isinstance(arg, Tensor) and id(arg) not in places for arg in met.args):
-        return lambda _, args, kwargs: kernel(*autocast.cast(bind(spelling, args, kwargs).args, cast))
+        return lambda _, args, kwargs: kernel(*autocast.cast(bind_any(spelling, args, kwargs).args, cast))
     scalars = tuple(None if isinstance(arg, Tensor) else arg for arg in met.args)
     order = [places.get(id(arg), len(places) + at) for at, arg in enumerate(met.args)]
     if order == list(range(len(places))):  # the op's arguments are the call's tensors

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 import amdtune
 from amdtune.cache import results_at
+from amdtune.integrations.inductor import backend
+from tests.compiling import sites_in, without_inductor  # noqa: F401
 from tests.fakes import only_row
 
 
@@ -102,3 +104,18 @@ def test_batch_norm_serves_a_training_step(fakes, monkeypatch, however_small, wi
     error = 1e-4 if dtype == torch.float32 else 3e-2
     torch.testing.assert_close(results, train(torch.nn.BatchNorm2d(4)), rtol=error, atol=error)
     assert only_row(scope).backend == winner
+
+
+def test_compiled_code_keeps_the_changes(fakes, graphs):
+    fakes.add("silu_", unseen_by_autograd, cost=0.01), fakes.add("batch_norm_training", train_batch_norm, cost=0.01)
+
+    def step(x, mean, variance):
+        F.silu(x, inplace=True)
+        return F.batch_norm(x, mean, variance, training=True)
+
+    ours = [torch.randn(2, 4, 6, 6), torch.zeros(4), torch.ones(4)]
+    stocks = [each.clone() for each in ours]
+    result = torch.compile(step, backend=backend, fullgraph=True, options={"backends": ["fake"]})(*ours)
+    torch.testing.assert_close([result, *ours], [step(*stocks), *stocks])
+    assert sites_in(graphs) == []
+    torch.compiler.reset()
