@@ -147,9 +147,7 @@ def _serve(
         route.keys += (call.op,)  # any new entry of the op may be one to borrow from
         if not policy.tunes:
             miss.complain(stay, place)
-        if call.channels_last and isinstance(
-            plan.expires, Waiting
-        ):  # so that the calls after it are met as they will be
+        if call.channels_last and isinstance(plan.expires, Waiting):  # the next calls then get their later layout
             kernel, result = winner.run_stock(call, met.args)
             route.run = winner.caller(kernel, met)
     elif reason := _why_stock_must_run(met):
@@ -166,7 +164,7 @@ def _serve(
             if served.outdated and not terms.hot:
                 rent.waive()
 
-    if policy.on_miss == "record" and (choice.wants_tuning or found.source != found.home):
+    if policy.on_miss == "record" and (choice.wants_tuning or found.is_borrowed):
         route.run = miss.recording(stay, call, place, route.run or (lambda _, args, kwargs: func(*args, **kwargs)))
     if choice.avoids_stock and not policy.skips_stock(call.op):
         message = f"a candidate serves {place[1]}, and perhaps other calls of {call.op}, as {choice.reason}."

@@ -131,6 +131,8 @@ SWITCHES = {
 
 @pytest.mark.parametrize("name", SWITCHES)
 def test_a_hits_reader_notices_a_flipped_switch(name):
+    if name == "mkldnn.conv.reduced_fp32" and torch.__version__ < "2.9":
+        pytest.skip("this torch has no such switch")
     switch = SWITCHES[name]
     value, before = switch.value(), switch.peek()
     switch.write(not value)
