@@ -17,6 +17,7 @@ from amdtune.backends.failures import explain
 from amdtune.backends.native import NativeBackend
 from amdtune.backends.subnormals import sparing_gradients
 from amdtune.ops import OPS, Args
+from amdtune.ops.gemm import Gemm
 from amdtune.ops.in_place import InPlace, OnCopies
 
 ENTRY_POINT_GROUP = "amdtune.backends"
@@ -167,7 +168,8 @@ def candidates(backend: str, op: str, args: Args) -> list[Candidate]:
     """Raises whatever a built-in backend does."""
     serves = backend in BUILT_IN and (backend not in NATIVE or op in native(backend).SERVES)
     built_in = module_of(backend).candidates(op, args) if serves else ()
-    return [*registered(backend, op), *(_pure(op, each) for each in sparing_gradients(op, args, built_in))]
+    built_in = sparing_gradients("matmul" if isinstance(OPS[op], Gemm) else op, args, built_in)
+    return [*registered(backend, op), *(_pure(op, each) for each in built_in)]
 
 
 def offers(backend: str, op: str, args: Args, named: bool = False) -> tuple[list[Candidate], str | None]:

@@ -61,3 +61,11 @@ def test_a_convolutions_gradients_are_left_to_stock(chip, op, arch, dtype, is_ra
     chip(arch)
     args = sample_of(next(case for case in cases(dtype) if (case.op, case.name) == (op, "same")), CPU).args
     assert any(each.refusal(args) is None for each in offers("torch", op, args)[0]) == is_raced
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_scaled_product_is_left_to_stock_in_backward(chip, backward, monkeypatch):
+    chip("gfx90a")
+    monkeypatch.setattr(_private, "is_rocm_backward_pass", lambda: backward)
+    args = sample_of(next(case for case in cases("float16") if case.op == "addmm"), CPU).args
+    assert all(each.refusal(args) for each in offers("torch", "addmm", args)[0]) == backward
