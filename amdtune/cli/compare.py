@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
         program = Program(arguments, policy.persist or default_path(), Path(folder))
         shown = policy._replace(keep_strides=False if policy.keep_strides is False else None)._asdict()
         sides = partial(program.run, False), partial(program.run, True)
-        print(alternate(*sides, shown, [SWITCHED_OFF] if switch.is_off() else []))
+        print(alternate(*sides, shown, [SWITCHED_OFF] if switch.is_off() else []), flush=True)
     if arguments.report:
         sys.stderr.write(program.last_errors.decode(errors="replace"))
     return 0
