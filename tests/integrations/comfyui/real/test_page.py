@@ -23,7 +23,7 @@ def page(server):
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.goto(server.url)
         page.wait_for_selector("#amdtune-progress", state="attached")
-        page.wait_for_function("window.app?.graph")
+        page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")  # or it would replace ours
         yield page
         browser.close()
 
