@@ -30,8 +30,8 @@ from amdtune.tuning.waiting import Waiting
 logger = logging.getLogger("amdtune")
 
 # Inductor writes its own kernels for these. For the other ops it calls the library that stock calls.
-REDUCTIONS = frozenset({"group_norm", "layer_norm", "rms_norm"})
-ELEMENTWISE = frozenset({"batch_norm", "gelu", "interpolate", "pad", "silu"})
+REDUCTIONS = frozenset({"group_norm", "instance_norm", "layer_norm", "normalize", "rms_norm"})
+ELEMENTWISE = frozenset({"batch_norm", "gelu", "interpolate", "pad", "reflection_pad", "silu", "upsample_bilinear"})
 GENERATED = REDUCTIONS | ELEMENTWISE
 
 _SITE_SECONDS = 15e-6  # of host time, for the way from compiled code through the dispatcher and back

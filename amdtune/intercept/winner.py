@@ -17,7 +17,8 @@ from amdtune.choice import Choice, choose, growth
 from amdtune.intercept.recognise import Recognised, bind_any
 from amdtune.intercept.routes import Run
 from amdtune.intercept.stay import outside_scopes
-from amdtune.ops import OPS, Args, Call, autocast, stock_of
+from amdtune.ops import Args, Call, autocast, stock_of
+from amdtune.ops.base import result_like
 from amdtune.ops.in_place import OnCopies
 from amdtune.policy import Policy
 from amdtune.tuning import memory
@@ -43,12 +44,8 @@ def run_best(
     assert stored.result is not None
     with _private.without_function_modes():
         device, absent = args[0].device, list(absent)
-    expected, for_good, outdated, compiling = (
-        stored.result.resized(OPS[call.op].result_shape(*call.args)),
-        True,
-        False,
-        0.0,
-    )
+    expected = result_like(stored.result, call)
+    for_good, outdated, compiling = True, False, 0.0
     while (choice := choose(call, policy, stored, absent)).winner and choice.replaces_stock:
         trial, began = choice.winner, time.perf_counter()
         try:

@@ -28,6 +28,7 @@ def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
 
 class Attention(Op):
     autocast = "lower"
+    may_return_a_slice = True  # where stock pads the heads
     fp32_rtol = 2e-5
 
     def reference(self, *args: Any) -> Tensor:

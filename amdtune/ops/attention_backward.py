@@ -123,6 +123,7 @@ def _stock(*args: Any) -> Tensor:
 
 
 class AttentionBackward(Op):
+    may_return_a_slice = True
     fp32_rtol = 2e-5
     stock_stands_in = True
 

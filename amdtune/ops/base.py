@@ -49,6 +49,7 @@ class Op:
     autocast: Autocast = None
     fp32_rtol = _RTOL["float32"]
     starts_channels_last = False  # under `keep_strides=False`, whatever its input's layout
+    may_return_a_slice = False  # with gaps, of a larger result
     takes_fp8 = False  # in place of the wider floats
     stock_stands_in = False  # for the user's own call, in races. Its result is of no use to the user
     # Of a call's arguments, what aten's operator returns beside the result. None if no candidate may serve training.
@@ -188,6 +189,14 @@ def stock_of(call: Call) -> Callable[..., Tensor]:
         return stock
     layout = torch.channels_last if call.tensors[0].ndim == 4 else torch.channels_last_3d
     return lambda *args: stock(*args).contiguous(memory_format=layout)
+
+
+def result_like(known: TensorSpec, call: Call) -> TensorSpec:
+    """This call's result, in the layout that stock gave another of its family. A damaged file can claim any."""
+    op = OPS[call.op]
+    result = known.resized(op.result_shape(*call.args))
+    is_sound = result.span == result.numel or (op.may_return_a_slice and result.span > result.numel)
+    return result if is_sound else TensorSpec.contiguous(result.shape, result.dtype)
 
 
 def obstacle_to(call: Call) -> str | None:

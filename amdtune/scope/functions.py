@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, cast
@@ -43,8 +44,10 @@ class TunedCallable(functools.partial[Any]):
     def __reduce__(self) -> Any:
         return wrap, (self.__wrapped__, vars(self)[SCOPE])
 
-    def __get__(self, *_: object) -> "TunedCallable":
-        return self  # from Python 3.14, a partial in a class is a method
+    if sys.version_info >= (3, 14):  # a partial in a class is then a method. Dynamo trips on this up to torch 2.11
+
+        def __get__(self, *_: object) -> "TunedCallable":
+            return self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -63,7 +63,7 @@ class WholeCall:
 
     callable: str
     signature: str
-    form: str | None  # "stock", "intercept" or "graph", perhaps with "+channels_last"; None while they are racing
+    form: str | None  # "stock", "intercept", "graph" or a compiled one, perhaps "+channels_last". None if racing
     times: Mapping[str, float]  # seconds for a whole call, by form
     notes: tuple[str, ...]
 
@@ -138,7 +138,11 @@ class Report:
 
     def _table(self) -> list[str]:
         if not self.rows:
-            return ["amdtune saw no call that it could tune. A scope covers neither new threads nor compiled code."]
+            return [
+                "amdtune saw no call that it could tune. Perhaps the model has not run yet, or is entered through a "
+                "method that is not covered: decorate that method. A `with` block does not cover new threads, no scope "
+                "covers compiled code, and AMDTUNE_DISABLE turns all off."
+            ]
         lines = [table_of(self.rows[:_ROWS_SHOWN])]
         if hidden := self.rows[_ROWS_SHOWN:]:
             lines.append(f"... and {len(hidden)} more in `.rows`")

@@ -14,7 +14,8 @@ from amdtune.cache import Entry, machine_of, place_of
 from amdtune.cache.families import families_of
 from amdtune.cache.records import Identity
 from amdtune.choice import growth, is_miss
-from amdtune.ops import OPS, Args, TensorSpec, family_of, stock_of
+from amdtune.ops import Args, TensorSpec, family_of, stock_of
+from amdtune.ops.base import result_like
 from amdtune.ops.cases import in_channels_last
 from amdtune.ops.family import nearest
 from amdtune.tuning import later, memory, timing
@@ -52,7 +53,7 @@ def learn(each: Waiting, args: Args, stored: Entry | None, out: Tensor | None) -
         with memory.if_it_fits(), on_device(each.device):
             each.stock = timing.timer_for(each.device, 0)(partial(stock_of(call), *args))
     elif stored and stored.result and known:
-        each.result = stored.result.resized(OPS[call.op].result_shape(*call.args))
+        each.result = result_like(stored.result, call)
         each.stock = Timing(known.host_time or 0, (known.device_time or 0) * growth(stored.call, call))
 
 

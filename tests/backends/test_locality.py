@@ -70,7 +70,7 @@ def test_convolution_by_fft_would_not_pass():
     assert list(faults(case, ["fft"], named=True)) == expected
 
 
-@pytest.mark.skipif(INTERPRETED, reason="the kernels run in this process")
+@pytest.mark.skipif(INTERPRETED or torch.cuda.is_available(), reason="the kernels run in this process")
 def test_triton_kernels_in_the_interpreter():
     pytest.importorskip("triton")
     chosen = "default_candidates" if FULL_SWEEP else "conv2d-grouped_view or causal_not_square or linear-views"

@@ -295,3 +295,11 @@ def test_its_winners_and_verdicts_still_serve(fakes, results):
         served.append((report.rows[0].candidate, report.whole_calls[0].form))
     assert served == [("a", "stock"), ("b", "intercept+channels_last")]
     assert fakes.timings == 0
+
+
+@pytest.mark.parametrize("layout", ['[4,0],"strides":[6,1]', '[4,6],"strides":[0,1]', '[4,6],"strides":[9,1]'])
+def test_a_damaged_result_does_not_give_a_winner_wrong_strides(tuned_text, tmp_path, layout):
+    (path := tmp_path / "damaged.jsonl").write_bytes(tuned_text.replace(b'[4,6],"strides":[6,1]', layout.encode()))
+    with amdtune.tuned(persist=path, on_miss="error") as scope:
+        result = F.linear(x, w)
+    assert (result.stride(), scope.report().rows[0].backend) == ((6, 1), "fake")

@@ -1,6 +1,7 @@
 """What the tests of commands share."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -47,3 +48,8 @@ def rows_of(cli, path):
 FUZZ = settings(
     max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), database=None
 )
+
+
+def python_path(folder):
+    """With this folder first. amdtune's own dependencies may be on it too."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from amdtune.offline import comparison
+from tests.cli.helpers import python_path
 from tests.fakes import ROOT
 
 SCRIPT = """
@@ -23,7 +24,7 @@ with torch.inference_mode():
 
 def test_an_unchanged_script_is_compared_under_the_same_seeds(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(comparison, "_MOST_ROUNDS", 1)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", python_path(ROOT))
     (script := tmp_path / "secret.py").write_text(SCRIPT)
     out, _ = cli("compare", "--ops", "linear", "--persist", tmp_path / "secret.jsonl", script, "--size", "4")
     assert re.search(r"Tuning took .*\nError: up to [12]\.\de-06 of an output's largest element\.\n\n", out)

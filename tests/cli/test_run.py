@@ -13,7 +13,7 @@ import pytest
 
 from amdtune.cli import flags
 from amdtune.policy import Kind, OnMiss
-from tests.cli.helpers import command, inventory_of
+from tests.cli.helpers import command, inventory_of, python_path
 from tests.fakes import ROOT, run_python
 
 RUN = "-m", "amdtune", "run"
@@ -26,7 +26,7 @@ def python(tmp_path):
     def run(*arguments, **files):
         for name, code in files.items():
             (tmp_path / f"{name}.py").write_text(textwrap.dedent(code))
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        environment = {**os.environ, "PYTHONPATH": python_path(ROOT)}
         line = [sys.executable, *arguments]
         return subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=240)
 
@@ -51,7 +51,7 @@ def test_run_covers_threads_and_passes_arguments_and_the_exit_status(tmp_path, r
             sys.exit(7)
         """)
     )
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    environment = {**os.environ, "PYTHONPATH": python_path(tmp_path)}
     runs = [
         command("run", "--on-miss", "record", *p, "--budget", "-m", "a b", env=environment)
         for p in ([script], ["-m", "program"])
