@@ -31,6 +31,7 @@ class Everywhere:
         self.scope: Scope | None = None
         self._thread = _Thread()
         self._claim = threading.Lock()  # never released: the scope is made once
+        self._hook = self._enter  # one object that stays alive: Python 3.11 may call a hook once it has been unset
 
     def install(self) -> None:
         start = threading.Thread.start
@@ -77,10 +78,10 @@ class Everywhere:
     def _watch_for_scope(self) -> None:
         """Another thread may be the one to import torch. Only a profile hook can then act on this one."""
         if self._thread.exits and sys.getprofile() is None:
-            sys.setprofile(self._enter)
+            sys.setprofile(self._hook)
 
     def _stop_watching(self) -> None:
-        if sys.getprofile() == self._enter:
+        if sys.getprofile() is self._hook:
             sys.setprofile(None)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:

@@ -38,7 +38,7 @@ class Trace:
     """Tells the state what code runs. Calls `stop` with a reason, just before code does what no replay could."""
 
     def __init__(self, state: State, stop: Callable[[str], None]) -> None:
-        self._ran_hooks = self._logged = False
+        self._ran_hooks = self._logged = self._was_collecting = False
         self._state, self._stop = state, stop
         self._roles: dict[int, _Role | Usage] = {}  # by id of the code
         self._codes: list[CodeType] = []  # so that no id is reused
@@ -47,13 +47,23 @@ class Trace:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        sys.setprofile(self._on_event)
+        """The garbage collector waits meanwhile: the finalizers and callbacks that it runs are no part of the call."""
+        on_event = self._on_event  # held here, as Python 3.11 may still call it once it has been unset
+        self._was_collecting = gc.isenabled()
+        gc.disable()
+        sys.setprofile(on_event)
         try:
             yield
         finally:
-            if sys.getprofile() == self._on_event:
-                sys.setprofile(None)
+            self._let_go()
             self._apart = None
+
+    def _let_go(self) -> None:
+        if sys.getprofile() == self._on_event:
+            sys.setprofile(None)
+        if self._was_collecting:
+            self._was_collecting = False
+            gc.enable()
 
     def change(self) -> str | None:
         """Once the call has ended: what it did in Python. It may keep a log, unless that could be a hook's job."""
@@ -78,7 +88,7 @@ class Trace:
         except Exception as error:  # it would be raised in the user's code
             reason = f"its Python state cannot be followed ({explain(error)})"
         if reason := reason or self._state.obstacle:
-            sys.setprofile(None)
+            self._let_go()
             self._stop(reason)
 
     def _on_call(self, frame: FrameType, role: _Role | Usage | None) -> str | None:

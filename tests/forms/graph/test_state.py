@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -590,3 +591,20 @@ def test_any_changes_between_calls_leave_the_results_as_stocks(seed, monkeypatch
     with counting_replays() as replays:
         torch.testing.assert_close(run(graphed), expected)
     assert replays
+
+
+def test_what_the_garbage_collector_runs_is_not_taken_for_the_calls_doing():
+    function, x, thresholds = graphed(lambda x: [[x * n] for n in range(50)][-1][0]), randn(4), gc.get_threshold()
+
+    def profiler(*_):
+        time.perf_counter()
+
+    gc.callbacks.append(profiler)
+    gc.set_threshold(5, 10**6, 10**6)
+    try:
+        with counting_replays() as replays:
+            torch.testing.assert_close([function(x) for _ in range(20)], [x * 49] * 20)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(profiler)
+    assert (len(replays) > 10, gc.isenabled()) == (True, True), amdtune.report(function).whole_calls
