@@ -111,12 +111,8 @@ class FormRace:
             if stay:
                 self.lease.note(stay)
             standings.record(form.name, seconds if measured else None, steady=not (stay and stay.first_calls))
-            if (
-                Stock.name in standings.forms
-                and form.name == "intercept"
-                and stay
-                and overhead.is_clearly_repaid(stay, seconds)
-            ):
+            may_end_early = Stock.name in standings.forms and form.name == "intercept"
+            if may_end_early and stay and overhead.is_clearly_repaid(stay, seconds):
                 standings.withdraw("stock", "its winners save far more than intercepting costs")
         self._settle_if_won()
         return outcome.result

@@ -46,7 +46,8 @@ class WholeCalls:
         except (KeyError, TypeError):  # symbolic sizes have no hash
             return None
         race.lease.calls_left -= 1
-        return race if race.lease.calls_left >= 0 and self._registry_changes == registry.changes else None
+        holds = race.lease.calls_left >= 0 and not race.lease.is_provisional  # it may have started again
+        return race if holds and self._registry_changes == registry.changes else None
 
     def call(self, scope: Owner, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._settled and CURRENT.get() is None:
