@@ -8,6 +8,7 @@ import functools
 import weakref
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from amdtune import _private
@@ -87,7 +88,8 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         flows = stay.routes.policy.keep_strides is False
         stays_in_flow = flows and (known.has_images or any(map(layout.is_channels_last, arguments.tensors)))
         race = known.whole_calls.settled(function, arguments, stay.policy)
-    if stays_in_flow:
+    # In training, a forward pass is a third of the work, and its time says little of what intercepting gains.
+    if stays_in_flow or (stay.kind == "dispatch" and torch.is_grad_enabled()):
         return call_module(*args, **kwargs)
     if race is None or not isinstance(race.winner, Stock):
         return known.whole_calls.call(stay.guest(_AS_AROUND), function, args, kwargs)

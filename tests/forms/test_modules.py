@@ -148,3 +148,12 @@ def test_a_module_with_no_children_gets_a_verdict_unless_it_is_one_of_torchs_lay
         duplicates = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     assert [call.callable for call in scope.report().whole_calls] == ["Busy.forward"]
     assert [each(x)[1] for each in duplicates] == [False, False]
+
+
+def test_training_is_intercepted_throughout(fakes):
+    fakes.add()
+    model = Model(6)
+    with torch.enable_grad(), amdtune.tuned(intercept="dispatch"):
+        for _ in range(8):
+            model(x).sum().backward()
+    assert all(model.intercepted)

@@ -134,6 +134,8 @@ def test_a_with_block_keeps_channels_last_only_if_the_chain_gains(fakes, monkeyp
     """Convolutions are a little faster in channels-last; the norm is much faster or much slower."""
     from amdtune.ops import OPS
 
+    monkeypatch.setattr("amdtune.forms.block._channels_last_pays", {})
+
     def costing(op, in_channels_last):
         stock = OPS[op].stock
 
