@@ -50,6 +50,7 @@ class WholeCalls:
         return race if holds and self._registry_changes == registry.changes else None
 
     def call(self, scope: Owner, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = None
         if self._settled and CURRENT.get() is None:
             with _private.without_function_modes():
                 arguments = Arguments(args, kwargs)
@@ -57,9 +58,16 @@ class WholeCalls:
                 shortcut = race.winner.shortcut(arguments) if race and race.winner else None
             if shortcut:
                 return running(shortcut, function, arguments)
-        return running(self._race, scope, function, args, kwargs)
+        return running(self._race, scope, function, args, kwargs, arguments)
 
-    def _race(self, scope: Owner, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _race(
+        self,
+        scope: Owner,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arguments: Arguments | None,
+    ) -> Any:
         if self._registry_changes != registry.changes:  # there may be new winners
             self.races, self._settled, self._registry_changes = {}, {}, registry.changes
         parent = enclosing()
@@ -70,7 +78,7 @@ class WholeCalls:
             with staying(stay_for_block(scope, function)):
                 return call_as_stock_would(function, args, kwargs)
         with _private.without_function_modes():
-            arguments = Arguments(args, kwargs)
+            arguments = arguments or Arguments(args, kwargs)
             signature = arguments.signature()
             race = self.races.get((function, policy, signature)) or self._new_race(function, policy, arguments)
         for tally in (scope.tally, *(parent.tallies if parent else [PROCESS_TALLY])):
