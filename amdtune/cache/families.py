@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from amdtune.cache.machine import Machine
-from amdtune.cache.records import Place
+from amdtune.cache.records import Place, place_of
 from amdtune.cache.results import Entry, Results
 from amdtune.ops import Call, family_of
 from amdtune.ops.family import nearest
@@ -51,6 +53,9 @@ class Families:
         for (_, op), index in list(self._indexes.items()):
             if key and key.startswith(f"{op}("):
                 index.unread[key] = None
+
+    def find_on(self, call: Call, device: torch.device) -> Found:
+        return self.find(call, place_of(call, device))
 
     def find(self, call: Call, place: Place) -> Found:
         """`place` is that of the call's key."""

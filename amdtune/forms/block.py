@@ -6,7 +6,6 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from amdtune.cache import place_of
 from amdtune.cache.families import families_of
 from amdtune.choice import choose
 from amdtune.intercept.enter import enclosing
@@ -40,13 +39,13 @@ def _weigh_layouts(where: Hashable, stay: Stay) -> None:
     ]
     queue = Queue()
     for twin, device, calls, _ in flowed:
-        if policy.tunes and families.find(twin, place_of(twin, device)).entry is None:
+        if policy.tunes and families.find_on(twin, device).entry is None:
             queue.add(twin, device, calls)
     with outside_scopes():
         later.tune_when_allowed(queue, policy, stay.budget)
     gains = []
     for twin, device, calls, seconds in flowed:
-        best = choose(twin, policy, families.find(twin, place_of(twin, device)).entry).winner
+        best = choose(twin, policy, families.find_on(twin, device).entry).winner
         if best and best.time:
             gains.append(calls * (best.time - seconds))
     if gains:

@@ -93,7 +93,7 @@ class Judge:
     def _inductor_against_stock(self, call: Call, device: torch.device) -> float | None:
         """The ratio of their times. A call borrows it from where it borrows its trials."""
         results = self.policy.results
-        machine, key = families_of(results).find(call, place_of(call, device)).source
+        machine, key = families_of(results).find_on(call, device).source
         place: Place = machine, f"inductor {key}"
         if place not in results.verdicts and self._may_measure and memory.has_room_to_race(call, device):
             try:

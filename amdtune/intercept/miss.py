@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from amdtune import _private
-from amdtune.cache import Line, Place, Trial, line_at, place_of
+from amdtune.cache import Line, Place, Trial, line_at
 from amdtune.cache.families import Found, families_of
 from amdtune.cache.recorder import Recorder, recorder_for
 from amdtune.choice import choose, is_miss
@@ -145,7 +145,7 @@ def catch_up(stay: Stay) -> None:
         stay.seconds_tuning += (seconds := time.perf_counter() - began)
         stay.first_calls_seconds += seconds
     families = families_of(stay.routes.results)
-    entries = ((each, families.find(each.call, place_of(each.call, each.device)).entry) for each in waiting)
+    entries = ((each, families.find_on(each.call, each.device).entry) for each in waiting)
     choices = [(choose(each.call, each.policy, entry), 0) for each, entry in entries]
     with tallying:
         for tally in stay.tallies:

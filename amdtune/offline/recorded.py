@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from amdtune.backends import explain
-from amdtune.cache import STOCK, place_of
+from amdtune.cache import STOCK
 from amdtune.cache.attempts import Announce
 from amdtune.cache.families import families_of
 from amdtune.choice import choose
@@ -38,7 +38,7 @@ def tune_recorded(policy: Policy, call: Call, device: torch.device, budget: Budg
             return Progress(call, "skipped", reason)
         with _as_recorded(call, device) as here:
             results.refresh()
-            place = families_of(results).find(here, place_of(here, device)).home
+            place = families_of(results).find_on(here, device).home
             before = results.entries.get(place)
             absent = tune(here, device, policy, budget, announce=announce)
     except Exception as error:

@@ -12,7 +12,6 @@ from collections.abc import Hashable
 import torch
 
 from amdtune.backends.failures import explain
-from amdtune.cache import place_of
 from amdtune.cache.families import families_of
 from amdtune.choice import is_miss
 from amdtune.ops import OPS
@@ -97,7 +96,7 @@ def _finish(each: Waiting) -> None:
 
 def _can_borrow(each: Waiting) -> bool:
     """From a race that has ended since it was queued."""
-    found = families_of(each.policy.results).find(each.call, place_of(each.call, each.device))
+    found = families_of(each.policy.results).find_on(each.call, each.device)
     return each.was_a_miss and not each.hot and found.is_borrowed and not is_miss(found.entry, each.policy)
 
 
@@ -116,7 +115,7 @@ def _tune(each: Waiting, budget: Budget) -> None:
 
 
 def _is_a_miss(each: Waiting) -> bool:
-    found = families_of(each.policy.results).find(each.call, place_of(each.call, each.device))
+    found = families_of(each.policy.results).find_on(each.call, each.device)
     return found.is_borrowed or is_miss(found.entry, each.policy)
 
 

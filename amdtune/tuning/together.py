@@ -42,7 +42,7 @@ def learn(each: Waiting, args: Args, stored: Entry | None, out: Tensor | None) -
     """While the caller's tensors are at hand: what stock takes, and what would have to be compiled."""
     call, policy, known = each.call, each.policy, stored.stock if stored else None
     each.deadline = time.monotonic() + _PATIENCE
-    own = policy.results.entries.get(families_of(policy.results).find(call, place_of(call, each.device)).home)
+    own = policy.results.entries.get(families_of(policy.results).find_on(call, each.device).home)
     field = entrants(call, args, policy, own)
     each.compiling = [candidate for candidate in field.candidates if candidate.compiles]
     for test in field.self_tests:

@@ -10,7 +10,7 @@ import torch
 from amdtune import _private
 from amdtune.backends import Candidate
 from amdtune.backends.failures import explain, is_out_of_memory
-from amdtune.cache import STOCK, Entry, Place, Results, Trial, line_at, place_of
+from amdtune.cache import STOCK, Entry, Place, Results, Trial, line_at
 from amdtune.cache.attempts import Announce, Attempts, collect_epitaphs
 from amdtune.cache.families import families_of
 from amdtune.choice import by_time, is_miss, judged
@@ -57,7 +57,7 @@ def tune(
     With no `args`, random ones stand in. With no `announce`, the candidate that runs is noted beside the results file.
     """
     results, blind = policy.results, args is None
-    found = families_of(results).find(call, place_of(call, device))
+    found = families_of(results).find_on(call, device)
     place = found.own if terms.hot else found.home
     with _private.unobserved():
         if not memory.has_room_to_race(call, device):
@@ -77,7 +77,6 @@ def tune(
                 if sum(test.wait(budget.remaining / 2) for test in field.self_tests if budget.is_waited_for):
                     field = entrants(call, args, policy, results.entries.get(place), terms.thrift)
                     setbacks = _race(call, args, blind, policy, budget, field, place, terms, announce)
-        del args
     left = unmeasured(call, policy, results.entries.get(place), field.candidates)
     return [*field.absent, *(Trial(*each.identity, reason="it was not reached") for each in left), *setbacks]
 

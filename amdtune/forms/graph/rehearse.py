@@ -21,7 +21,7 @@ def rehearse(calls: Collection[Call], device: torch.device, stay: Stay) -> bool:
     routes, queue, gains = stay.routes, Queue(), False
     families = families_of(routes.results)
     for call in calls if routes.policy.tunes else ():
-        if not families.find(call, place_of(call, device)).is_borrowed:
+        if not families.find_on(call, device).is_borrowed:
             queue.add(call, device)
     with outside_scopes(), _private.unobserved():
         later.tune_when_allowed(queue, routes.policy, stay.budget)
