@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from amdtune.backends.candidate import Candidate, Kernel
-from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
+from amdtune.backends.own_kernels import specs_of, supports_unless
+from amdtune.backends.source_version import source_version
 from amdtune.kernels.chip import Chip, chip_of
 from amdtune.kernels.hip import plans, runtime
 from amdtune.ops import Args, TensorSpec
@@ -33,7 +34,7 @@ def why_unusable(device: torch.device) -> str | None:
 
 @functools.cache
 def _version() -> str:
-    return f"{runtime.compiler().version}+{source_version('hip')}"
+    return f"{runtime.compiler().version}+{source_version(plans)}"
 
 
 def candidates(op: str, args: Args) -> Iterator[Candidate]:

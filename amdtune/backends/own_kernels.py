@@ -1,11 +1,8 @@
 """What the backends of our own kernels share."""
 
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from amdtune import kernels
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.views import FLOATS
 from amdtune.ops import OPS, Args
@@ -23,8 +20,6 @@ _MATRIX_OPS = (
     "conv",
     "scaled_dot_product_attention",
 )  # how names start
-# Where an edit keeps the results and the speed of the schedules, its digest stands for the released one.
-_SAME_KERNELS = {"9a2beee1": "07259d28", "b6e87b48": "ef951f36"}
 
 
 def specs_of(args: Args) -> Args:
@@ -49,11 +44,3 @@ def common_refusal(op: str, chip: Chip, specs: Args) -> str | None:
         return f"it has no {specs[0].dtype} form"
     least = LEAST_MULTIPLY_ADDS if op.startswith(_MATRIX_OPS) else LEAST_ELEMENTS
     return "the call is too small to gain" if OPS[op].work(*specs) < least else None
-
-
-def source_version(folder: str) -> str:
-    """A digest of the kernels' source, so that no stored trial outlives the code that it measured."""
-    root = Path(kernels.__file__).parent
-    files = sorted(path for path in [*root.iterdir(), *(root / folder).iterdir()] if path.suffix in (".py", ".hip"))
-    digest = hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode()).hexdigest()[:8]
-    return _SAME_KERNELS.get(digest, digest)

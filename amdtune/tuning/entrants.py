@@ -117,9 +117,10 @@ def candidate_of(trial: Trial, op: str, args: Args, policy: Policy) -> Candidate
 def why_outdated(trial: Trial, op: str, args: Args, stored: Entry) -> str | None:
     """Why a stored winner is not among today's candidates, unless it only refuses this exact call."""
     candidates, unusable = gate.offers(trial.backend, op, args, True)
-    versions = {candidate.version for candidate in candidates}
-    if versions & {version for backend, _, version in stored.trials if backend == trial.backend}:
+    measured = {version for backend, _, version in stored.trials if backend == trial.backend}
+    unmeasured = {candidate.version for candidate in candidates} - measured  # each kernel has its own version
+    if unmeasured and not any(candidate.identity == trial.identity for candidate in candidates):
+        return f"they were measured with {trial.backend} version {trial.version!r}, not {min(unmeasured)!r}"
+    if candidates:
         return None
-    if versions:
-        return f"they were measured with {trial.backend} version {trial.version!r}, not {min(versions)!r}"
     return f"their winner's backend {trial.backend} is not usable here: {unusable or 'it is not registered'}"

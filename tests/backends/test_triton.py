@@ -1,14 +1,15 @@
 """When the Triton backend is unusable, and which stored trials it still answers for."""
 
 import importlib.util
+import shutil
 import sys
 import types
 
 import pytest
 import torch
 
+from amdtune.backends import source_version as versions
 from amdtune.backends import triton as backend
-from amdtune.backends.own_kernels import source_version
 from amdtune.kernels.chip import amd_chip
 
 triton = pytest.importorskip("triton")
@@ -84,8 +85,37 @@ def test_the_advice_to_install_fits_the_platform(monkeypatch, platform, version,
     assert advice in reason
 
 
-@pytest.mark.parametrize(("folder", "released"), [("triton", "07259d28"), ("hip", "ef951f36")])
-def test_the_trials_that_users_have_stored_still_serve(folder, released):
-    """An edit in amdtune/kernels fails this. If each schedule keeps its results and its speed, put the new digest in
-    `_SAME_KERNELS`. If not, the stored trials must go: put it here."""
-    assert source_version(folder) == released
+RELEASED = "activation attention bilinear channel_norm conv gemm grouped library_conv normalize resample row_norm"
+
+
+def version_of(file, root=versions._ROOT):
+    module = types.ModuleType("kernel")
+    module.__file__ = root / file
+    return versions.source_version(module)
+
+
+@pytest.mark.parametrize("file", ["hip/plans.py", *(f"triton/{name}.py" for name in RELEASED.split())])
+def test_the_trials_that_users_have_stored_still_serve(file):
+    """An edit to a kernel fails this. If each schedule keeps its results and its speed, put the file's new digest in
+    `_AS_RELEASED`. If not, the stored trials must go: take the kernel off this list."""
+    assert version_of(file) == {"triton": "07259d28", "hip": "ef951f36"}[file.partition("/")[0]]
+
+
+@pytest.mark.parametrize(
+    ("edited", "outdated"),
+    [
+        ("triton/attention.py", {"triton/attention.py"}),
+        ("triton/tiles.py", {"triton/gemm.py", "triton/library_conv.py"}),  # the second through conv.py
+        ("triton/new.py", set()),
+        ("hip/kernels.hip", {"hip/plans.py"}),
+        ("chip.py", {"triton/attention.py", "triton/gemm.py", "triton/library_conv.py", "hip/plans.py"}),
+    ],
+)
+def test_an_edit_outdates_only_the_kernels_that_use_the_file(monkeypatch, tmp_path, edited, outdated):
+    files = "triton/attention.py", "triton/gemm.py", "triton/library_conv.py", "hip/plans.py"
+    before = {file: version_of(file) for file in files}
+    root = shutil.copytree(versions._ROOT, tmp_path / "kernels")
+    monkeypatch.setattr(versions, "_ROOT", root)
+    with (root / edited).open("a") as source:
+        source.write("\n")
+    assert {file for file in files if version_of(file, root) != before[file]} == outdated

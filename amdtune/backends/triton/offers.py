@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,27 +11,39 @@ import triton
 
 from amdtune import _private
 from amdtune.backends.candidate import Candidate, Kernel
-from amdtune.backends.own_kernels import source_version, specs_of, supports_unless
+from amdtune.backends.own_kernels import specs_of, supports_unless
+from amdtune.backends.source_version import source_version
 from amdtune.backends.subpixel import Subpixel, why_not_subpixel
 from amdtune.backends.torch import dnn
-from amdtune.backends.triton import adapters, bilinear, grouped, normalize
+from amdtune.backends.triton import adapters
 from amdtune.kernels.chip import Chip
-from amdtune.kernels.triton import activation, attention, channel_norm, conv, gemm, resample, row_norm
+from amdtune.kernels.triton import (
+    activation,
+    attention,
+    bilinear,
+    channel_norm,
+    channelwise,
+    conv,
+    gemm,
+    grouped,
+    library_conv,
+    normalize,
+    resample,
+    row_norm,
+)
 from amdtune.kernels.triton.launch import Schedule
-from amdtune.kernels.triton.library_conv import LibraryConv
 from amdtune.kernels.views import as_planes, channels_last, is_vector
 from amdtune.ops import Args, TensorSpec
 from amdtune.ops.conv import CONVS
 from amdtune.ops.conv_transpose import TRANSPOSED, Transposed
 from amdtune.ops.switches import SDP_KERNELS
 
-VERSION = f"{triton.__version__}+{source_version('triton')}"
-
 
 class Offer(NamedTuple):
     """A kernel for an op. Its functions take the specs of a call's arguments."""
 
     name: str
+    sources: list[ModuleType]  # an edit to these, or to the kernels' modules that they import, ends its stored trials
     refusal: Callable[..., str | None]
     schedules: Callable[..., Iterable[Schedule | None]]  # of (chip, *specs)
     build: Callable[..., Kernel]  # of (chip, schedule, result, *specs)
@@ -41,6 +54,7 @@ def candidates(op: str, args: Args, chip: Chip) -> Iterator[Candidate]:
     specs = specs_of(args)
     for offer in _OFFERS.get(op, []):
         supports = supports_unless(offer.refusal, op, chip)
+        version = f"{triton.__version__}+{source_version(*offer.sources)}"
 
         def build(schedule: Schedule | None, result: TensorSpec, *args: Any, offer: Offer = offer) -> Kernel:
             return offer.build(chip, schedule, result, *specs_of(args))
@@ -52,7 +66,7 @@ def candidates(op: str, args: Args, chip: Chip) -> Iterator[Candidate]:
         for schedule, is_raced in raced.items():
             name = f"{offer.name}_{schedule.name}" if schedule else offer.name
             compiles = chip.device.type == "cuda"
-            yield Candidate("triton", name, VERSION, partial(build, schedule), supports, compiles, raced=is_raced)
+            yield Candidate("triton", name, version, partial(build, schedule), supports, compiles, raced=is_raced)
 
 
 def _reduced_fp32(spec: TensorSpec, op: str) -> bool:
@@ -85,6 +99,7 @@ def _product_offer(
 ) -> Offer:
     return Offer(
         name,
+        [gemm],
         lambda *specs: product(*specs).refusal(),
         lambda chip, *specs: schedules(chip, product(*specs)),
         lambda chip, schedule, result, *specs: kernel(chip, schedule, result, product(*specs)),
@@ -108,9 +123,10 @@ def _library_refusal(to_channels_last: bool, *specs: Any) -> str | None:
 def _library_offer(name: str, to_channels_last: bool) -> Offer:
     return Offer(
         name,
+        [library_conv],
         partial(_library_refusal, to_channels_last),
         lambda *_: [None],
-        lambda chip, _, result, *specs: LibraryConv(chip, result, conv.Conv(*specs), to_channels_last),
+        lambda chip, _, result, *specs: library_conv.LibraryConv(chip, result, conv.Conv(*specs), to_channels_last),
     )
 
 
@@ -123,6 +139,7 @@ def _attention_refusal(*specs: Any) -> str | None:
 def _activation_offer(function: Callable[..., activation.Function], kernel: Any = activation.Plain) -> Offer:
     return Offer(
         "pointwise",
+        [activation],
         lambda x, *_: activation.plain_refusal(x),
         lambda chip, x, *_: activation.plain_schedules(chip, x),
         lambda chip, schedule, _, x, *options: kernel(chip, schedule, function(*options), x),
@@ -133,6 +150,7 @@ def _activation_offer(function: Callable[..., activation.Function], kernel: Any 
 def _gated_offer(function: activation.Function) -> Offer:
     return Offer(
         "gated",
+        [activation],
         activation.gated_refusal,
         lambda chip, x: activation.all_schedules(chip, x.shape[-1] // 2),
         lambda chip, schedule, _, x: activation.Gated(chip, schedule, function, x),
@@ -143,6 +161,7 @@ def _channel_norm_offer(name: str, kernel: Callable[..., Kernel], vectors: slice
     """`vectors` are the arguments that the kernel reads for each channel."""
     return Offer(
         name,
+        [channel_norm],
         lambda *specs: channel_norm.refusal(specs[0], *specs[vectors]),
         lambda chip, x, *_: channel_norm.schedules(chip, x),
         kernel,
@@ -153,6 +172,7 @@ def _channel_norm_offer(name: str, kernel: Callable[..., Kernel], vectors: slice
 def _row_norm_offer(kernel: Callable[..., Kernel]) -> Offer:
     return Offer(
         "rows",
+        [row_norm],
         lambda *specs: row_norm.refusal(*specs[:-1]),
         lambda chip, _, shape, *__: row_norm.schedules(chip, math.prod(shape)),
         kernel,
@@ -171,6 +191,7 @@ def _subpixel_offer(plain: Offer) -> Offer:
 
     return Offer(
         f"subpixel_{plain.name}",
+        plain.sources,
         lambda *specs: why_not_subpixel(Transposed(*specs)) or plain.refusal(*specs_of_plain(specs)),
         lambda chip, *specs: plain.schedules(chip, *specs_of_plain(specs)),
         build,
@@ -182,6 +203,7 @@ def _subpixel_offer(plain: Offer) -> Offer:
 _CONV_OFFERS = [
     Offer(
         "implicit_gemm",
+        [conv],
         lambda *specs: conv.Conv(*specs).refusal(),
         lambda chip, *specs: conv.gemm_schedules(chip, conv.Conv(*specs)),
         lambda chip, schedule, result, *specs: conv.ImplicitGemm(
@@ -191,6 +213,7 @@ _CONV_OFFERS = [
     ),
     Offer(
         "depthwise",
+        [conv],
         lambda *specs: conv.Conv(*specs).refusal(),
         lambda chip, *specs: conv.depthwise_schedules(chip, conv.Conv(*specs)),
         lambda chip, schedule, result, *specs: conv.Depthwise(chip, schedule, result, conv.Conv(*specs)),
@@ -208,13 +231,16 @@ _OFFERS: dict[str, list[Offer]] = {
         for op, product in [("linear", _linear), ("matmul", _matmul)]
     },
     "addmm": [_product_offer("tiled", _addmm, gemm.tiled_schedules, adapters.ScaledSum, gemm.nearby_tiled_schedules)],
-    "grouped_mm": [Offer("grouped", grouped.refusal, grouped.schedules, grouped.Grouped, grouped.nearby_schedules)],
+    "grouped_mm": [
+        Offer("grouped", [grouped], grouped.refusal, grouped.schedules, grouped.Grouped, grouped.nearby_schedules)
+    ],
     "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules)],
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _CONV_OFFERS),
     **{op.name: [_subpixel_offer(_CONV_OFFERS[0])] for op in TRANSPOSED.values()},
     "scaled_dot_product_attention": [
         Offer(
             "flash",
+            [attention],
             _attention_refusal,
             lambda chip, *specs: attention.schedules(chip, attention.Problem(*specs)),
             lambda chip, schedule, result, *specs: attention.Attention(
@@ -230,21 +256,23 @@ _OFFERS: dict[str, list[Offer]] = {
     "layer_norm": [
         _row_norm_offer(row_norm.LayerNorm),
         _row_norm_offer(adapters.PermutedLayerNorm)._replace(
-            name="permuted", refusal=adapters.PermutedLayerNorm.refusal
+            name="permuted", sources=[row_norm, channelwise], refusal=adapters.PermutedLayerNorm.refusal
         ),
     ],
     "rms_norm": [_row_norm_offer(row_norm.RmsNorm)],
-    "normalize": [Offer("vectors", normalize.refusal, normalize.schedules, normalize.Normalize)],
+    "normalize": [Offer("vectors", [normalize], normalize.refusal, normalize.schedules, normalize.Normalize)],
     "gelu": [_activation_offer(lambda approximate: "gelu_tanh" if approximate == "tanh" else "gelu")],
     "silu": [_activation_offer(lambda _: "silu")],
     "silu_": [_activation_offer(lambda: "silu", adapters.InPlace)],
     "silu_and_mul": [_gated_offer("silu")],
     "gelu_and_mul": [_gated_offer("gelu")],
     "gelu_tanh_and_mul": [_gated_offer("gelu_tanh")],
-    "pad": [Offer("gather", lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.pad)],
+    "pad": [Offer("gather", [resample], lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.pad)],
     "reflection_pad": [
-        Offer("gather", lambda *_: None, lambda chip, *_: resample.schedules(chip), adapters.ReflectionPad)
+        Offer("gather", [resample], lambda *_: None, lambda chip, *_: resample.schedules(chip), adapters.ReflectionPad)
     ],
-    "upsample_bilinear": [Offer("blend", bilinear.refusal, bilinear.schedules, bilinear.Bilinear)],
-    "interpolate": [Offer("gather", lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.upsample)],
+    "upsample_bilinear": [Offer("blend", [bilinear], bilinear.refusal, bilinear.schedules, bilinear.Bilinear)],
+    "interpolate": [
+        Offer("gather", [resample], lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.upsample)
+    ],
 }

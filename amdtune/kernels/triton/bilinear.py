@@ -1,6 +1,4 @@
-"""Bilinear interpolation, in either layout. Rename its offer when it changes: trials go by name."""
-
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""Bilinear interpolation, in either layout."""
 
 from typing import Any
 

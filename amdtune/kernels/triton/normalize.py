@@ -1,6 +1,4 @@
-"""`F.normalize` along any dimension of a dense tensor. Rename its offer when it changes: trials go by name."""
-
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""`F.normalize` along any dimension of a dense tensor."""
 
 from typing import Any
 

@@ -1,6 +1,4 @@
-"""The product of a mixture of experts, in one launch. Rename its offer when it changes: trials go by name."""
-
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""The product of a mixture of experts, in one launch."""
 
 import triton
 import triton.language as tl

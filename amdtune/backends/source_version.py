@@ -1,0 +1,65 @@
+"""The version of one of our kernels: a digest of its source, so that no stored trial outlives the code it measured."""
+
+import ast
+import functools
+import hashlib
+from pathlib import Path
+from types import ModuleType
+
+from amdtune import kernels
+
+_ROOT = Path(kernels.__file__).parent
+# Release 0.1.0 had one version for each folder. A kernel keeps it while all its files are as listed here.
+_RELEASED = {"triton": "07259d28", "hip": "ef951f36"}
+# After an edit that keeps the results and the speed of every schedule, put the file's new digest here.
+_AS_RELEASED = {
+    "chip.py": "cf2c3d19",
+    "hip/kernels.hip": "990ed4d2",
+    "hip/plans.py": "c8880a85",
+    "hip/runtime.py": "0110fcda",
+    "libraries.py": "6fc5a394",
+    "once.py": "5727f45e",
+    "triton/activation.py": "ff44ced3",
+    "triton/attention.py": "4a2e97fc",
+    "triton/bilinear.py": "5ece019c",
+    "triton/channel_norm.py": "86510311",
+    "triton/channelwise.py": "d0c1ffa0",
+    "triton/conv.py": "a19a42b2",
+    "triton/gemm.py": "511f6bef",
+    "triton/grouped.py": "8236026e",
+    "triton/launch.py": "34529a9d",
+    "triton/library_conv.py": "de65818f",
+    "triton/normalize.py": "b3daf80e",
+    "triton/resample.py": "a82b0816",
+    "triton/row_norm.py": "74ef48c6",
+    "triton/tiles.py": "57e5cd2e",
+    "views.py": "e471c0d3",
+}
+
+
+@functools.cache
+def source_version(*modules: ModuleType) -> str:
+    """Of these modules of `amdtune.kernels`, and of the others there that they import."""
+    paths = [Path(str(module.__file__)) for module in modules]
+    digests = {each.relative_to(_ROOT).as_posix(): _file_digest(each) for path in paths for each in _sources(path)}
+    if digests.items() <= _AS_RELEASED.items():
+        return _RELEASED[paths[0].parent.name]
+    return _digest(repr(sorted(digests.items())))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _file_digest(path: Path) -> str:
+    return _digest(path.read_text("utf-8"))  # as text, so that Windows' line ends change nothing
+
+
+@functools.cache
+def _sources(path: Path) -> set[Path]:
+    """A module's file, the HIP code beside it, and the same for all that it imports from `amdtune.kernels`."""
+    imports = [each for each in ast.parse(path.read_text("utf-8")).body if isinstance(each, ast.ImportFrom)]
+    names = {name for each in imports for name in [str(each.module), *(f"{each.module}.{n.name}" for n in each.names)]}
+    ours = [name.split(".")[2:] for name in names if name.startswith(f"{kernels.__name__}.")]
+    files = [file for parts in ours if (file := _ROOT.joinpath(*parts).with_suffix(".py")).is_file()]
+    return {path, *path.parent.glob("*.hip")}.union(*map(_sources, files))
