@@ -14,16 +14,20 @@ _C: Any = torch._C
 _torch: Any = torch
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
+function_mode_at: Callable[[int], Any] = _C._get_function_stack_at
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+
 
 def function_modes() -> list[Any]:
-    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+    return [function_mode_at(i) for i in range(_C._len_torch_function_stack())]
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
     for _ in range(_C._len_torch_function_stack()):
-        _C._pop_torch_function_stack()
+        pop_function_mode()
     for mode in modes:
-        _C._push_on_torch_function_stack(mode)
+        push_function_mode(mode)
 
 
 def dispatch_modes() -> list[Any]:

@@ -65,7 +65,7 @@ class ResultsFile:
     """A results file, read as it grows. Readers take no lock, so a read-only folder will do."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._name = path, str(path)  # every entry into a scope looks at it, and a Path is slow
         self.rewind()
 
     def rewind(self) -> None:
@@ -81,7 +81,7 @@ class ResultsFile:
 
     def _current_stamp(self) -> tuple[int, int, int] | None:
         try:
-            status = self.path.stat()
+            status = os.stat(self._name)
         except OSError:
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns

@@ -82,13 +82,13 @@ def staying(stay: Stay) -> Iterator[Stay]:
 def step_aside(stay: Stay, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run with no mode, at a fraction of what entering costs. Scopes inside still nest in this stay."""
     aside = stay.without_a_mode()
-    outside, modes = CURRENT.set(aside), stack.take_off()
+    outside, modes = CURRENT.set(aside), stack.arrange(stack.NONE)
     try:
         return function(*args, **kwargs)
     finally:
         aside.closed = True
         CURRENT.reset(outside)
-        stack.put_back(modes)
+        stack.arrange(modes)
 
 
 def call_as_stock_would(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -5,20 +5,16 @@ stack has at most one mode of ours, which is there while a stay wants it and is 
 """
 
 import threading
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from amdtune import _private
 from amdtune.intercept import switch
 from amdtune.intercept.modes import DispatchMode, FunctionMode
 from amdtune.intercept.stay import CURRENT, Stay
 
+_Modes: TypeAlias = tuple[FunctionMode | None, DispatchMode | None]
 
-class _Modes(NamedTuple):
-    function: FunctionMode | None
-    dispatch: DispatchMode | None
-
-
-_NONE = _Modes(None, None)
+NONE: _Modes = None, None
 
 
 class _Thread(threading.local):
@@ -31,9 +27,10 @@ _thread = _Thread()
 
 
 def hold(stay: Stay) -> None:
-    stay.modes_wanted_before, stay.modes_found = _wanted(), _found()
-    _thread.stays.append(stay)
-    _arrange(_wanted(), stay.modes_found)
+    stays = _thread.stays
+    stay.modes_wanted_before = _wanted() if stays else NONE
+    stays.append(stay)
+    stay.modes_found = arrange(_wanted())
 
 
 def release(stay: Stay) -> None:
@@ -41,24 +38,14 @@ def release(stay: Stay) -> None:
     was_held = stay in stays
     stays[:] = [each for each in stays if each is not stay and not each.closed]
     if was_held:
-        wanted = _wanted()
-        _arrange(stay.modes_found if wanted == stay.modes_wanted_before else wanted)
-
-
-def take_off() -> _Modes:
-    found = _found()
-    _arrange(_NONE, found)
-    return found
-
-
-def put_back(modes: _Modes) -> None:
-    _arrange(modes)
+        wanted = _wanted() if stays else NONE
+        arrange(stay.modes_found if wanted == stay.modes_wanted_before else wanted)
 
 
 def rearrange() -> None:
     """Apply a change of the off switch to this thread. Other threads' modes pass calls on until they next look."""
     if _thread.stays:
-        _arrange(_wanted())
+        arrange(_wanted())
 
 
 def own_modes() -> tuple[FunctionMode, DispatchMode]:
@@ -72,20 +59,15 @@ def inherited_stay() -> Stay | None:
     return mode.current_stay() if mode else None
 
 
-def _found() -> _Modes:
-    function = _find(_private.function_modes(), FunctionMode) if _private.count_function_modes() else None
-    return _Modes(function, _find(_private.dispatch_modes(), DispatchMode) if _private.count_dispatch_modes() else None)
-
-
 def _wanted() -> _Modes:
     kinds = set()
     for each in reversed(_thread.stays):
         kinds.add(each.kind)
         if each.alone:
             break
-    if not kinds or switch.is_off():
-        return _NONE
-    return _Modes(_thread.function if "function" in kinds else None, _thread.dispatch if "dispatch" in kinds else None)
+    if switch.is_off():
+        return NONE
+    return _thread.function if "function" in kinds else None, _thread.dispatch if "dispatch" in kinds else None
 
 
 def _find(stack: list[Any], kind: type) -> Any:
@@ -95,21 +77,28 @@ def _find(stack: list[Any], kind: type) -> Any:
     return None
 
 
-def _arrange(modes: _Modes, found: _Modes | None = None) -> None:
-    """Ours go to the bottom: other modes see the user's own calls, and each pops itself when it exits."""
-    found = found or _found()
-    if found.function is not modes.function:
-        if _private.count_function_modes() > (found.function is not None):
-            _private.set_function_modes(_with(_private.function_modes(), FunctionMode, modes.function))
-        else:  # as is usual, there is no other
-            _private.set_function_modes([modes.function] if modes.function else [])
-    if found.dispatch is not modes.dispatch:
+def arrange(modes: _Modes) -> _Modes:
+    """Returns those that these replace."""
+    function, dispatch = modes
+    count = _private.count_function_modes()
+    if not count:  # as is usual, there is no other, and a block around a quick model comes here four times
+        old_function = None
+        if function:
+            _private.push_function_mode(function)
+    elif count == 1 and not function and type(_private.function_mode_at(0)) is FunctionMode:
+        old_function = _private.pop_function_mode()
+    elif (old_function := _find(stack := _private.function_modes(), FunctionMode)) is not function:
+        _private.set_function_modes(_with(stack, FunctionMode, function))
+    old_dispatch = _find(_private.dispatch_modes(), DispatchMode) if _private.count_dispatch_modes() else None
+    if old_dispatch is not dispatch:
         _private.let_higher_order_operators_through(DispatchMode)
-        _private.set_dispatch_modes(_with(_private.dispatch_modes(), DispatchMode, modes.dispatch))
+        _private.set_dispatch_modes(_with(_private.dispatch_modes(), DispatchMode, dispatch))
     _thread.dispatch.stay = CURRENT.get()
+    return old_function, old_dispatch
 
 
 def _with(stack: list[Any], kind: type, ours: Any) -> list[Any]:
+    """Ours goes to the bottom: other modes see the user's own calls, and each pops itself when it exits."""
     others = [mode for mode in stack if type(mode) is not kind]
     if ours is not None:
         others.insert(int(bool(others) and _private.must_be_at_bottom(others[0])), ours)
