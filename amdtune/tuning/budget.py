@@ -6,7 +6,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
 
@@ -48,6 +51,10 @@ class Budget:
 
     def require_quiet(self) -> None:
         """After a timing: raises OutOfTime if the program's own work has disturbed it."""
+
+    def compile(self, build: Callable[[], T]) -> T:
+        """On a thread of its own, which goes on when the time is up."""
+        return build()
 
     def is_replaced_by(self, other: "Budget") -> bool:
         """Whether another scope could do what this one had no time for."""

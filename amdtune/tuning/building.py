@@ -21,7 +21,7 @@ def side_by_side(
     """Returns when all have ended, or they would slow what is timed next."""
     pool = futures.ThreadPoolExecutor(min(budget.cores, os.cpu_count() or 1), "amdtune-build")
     try:
-        started = list(map(pool.submit, builds))
+        started = [pool.submit(budget.compile, build) for build in builds]
         for build in started:
             while futures.wait([build], _POLL_SECONDS).not_done:
                 budget.require_time()

@@ -4,12 +4,13 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from amdtune.tuning.budget import Budget, OutOfTime
+from amdtune.tuning.budget import Budget, OutOfTime, T
 
 TUNER = "amdtune-later"  # the thread's name
 QUIET_SECONDS = 0.25
+_LONGEST_HALT = 30  # seconds
 
 
 class Program:
@@ -18,6 +19,10 @@ class Program:
         self.whole_calls: list[None] = []  # an item for each that is running
         self.threads: set[int] = set()  # that have queued a call
         self.memory = threading.Lock()  # held by a race whose memory the program may need
+
+    @property
+    def is_back(self) -> bool:
+        return self.is_active or bool(self.whole_calls)
 
     def returns(self) -> None:
         if threading.current_thread().name != TUNER:  # a candidate may be decorated
@@ -34,10 +39,31 @@ class Program:
 PROGRAM = Program()
 
 
+def _is_computing() -> bool:
+    """For the next moment. One long call, or a wait for the GPU, uses the CPU."""
+    cpu = time.process_time()
+    time.sleep(QUIET_SECONDS)
+    return time.process_time() - cpu > QUIET_SECONDS / 2
+
+
+def _give_way(*_: object) -> None:
+    """A compiling thread's profile hook. A compiler cannot be stopped, and its Python half would hold up the program's.
+
+    So the thread halts while the program computes. A program that does not may be waiting for a lock of this thread's.
+    """
+    if PROGRAM.is_back:
+        sys.setprofile(None)  # from Python 3.12, one thread's hook slows them all
+        deadline = time.monotonic() + _LONGEST_HALT
+        while _is_computing() and PROGRAM.is_back and time.monotonic() < deadline:
+            pass
+        if not PROGRAM.is_back:
+            sys.setprofile(_give_way)
+
+
 class Pause(Budget):
     """The time until the program comes back."""
 
-    cores = 2  # a compiler cannot be stopped, and its Python half slows the program's until it ends
+    cores = 4
     is_waited_for = False
 
     def __init__(self) -> None:
@@ -47,14 +73,13 @@ class Pause(Budget):
 
     @classmethod
     def wait(cls) -> "Pause | None":
-        """None unless the program did nothing for a moment. One long call, or a wait for the GPU, uses the CPU."""
-        pause, cpu = cls(), time.process_time()
-        time.sleep(QUIET_SECONDS)
-        return None if pause.is_over or time.process_time() - cpu > QUIET_SECONDS / 2 else pause
+        """None unless the program did nothing for a moment."""
+        pause = cls()
+        return None if _is_computing() or pause.is_over else pause
 
     @property
     def is_over(self) -> bool:
-        self._is_over |= PROGRAM.is_active or bool(PROGRAM.whole_calls) or PROGRAM.positions() != self._positions
+        self._is_over |= PROGRAM.is_back or PROGRAM.positions() != self._positions
         return self._is_over
 
     @property
@@ -64,6 +89,13 @@ class Pause(Budget):
     def require_quiet(self) -> None:
         if self.is_over:
             raise OutOfTime
+
+    def compile(self, build: Callable[[], T]) -> T:
+        sys.setprofile(_give_way)
+        try:
+            return build()
+        finally:
+            sys.setprofile(None)
 
     @contextlib.contextmanager
     def drawing_on(self, budget: Budget) -> Iterator[None]:
