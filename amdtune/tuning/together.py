@@ -36,6 +36,7 @@ _TAIL = 0.98  # beyond this, no costly candidate could repay its trial
 _PATIENCE = 10  # seconds. A whole call that goes on for longer does not wait for its end
 _BYTES_A_SECOND = 5e11  # a guess, for a call that there is no memory to time
 _NEVER_CLOSE = 1.15  # a track record
+_HOST_WORK = 2  # a model's host time is at least so many times that of its tunable calls
 
 
 def learn(each: Waiting, args: Args, stored: Entry | None, out: Tensor | None) -> None:
@@ -83,9 +84,11 @@ def tune_together(waiting: Sequence[Waiting], budget: Budget, other_seconds: flo
 def _stakes(waiting: Sequence[Waiting], thrifty: bool) -> dict[Waiting, float]:
     """Stock's seconds, by the calls that need a race. The others will borrow, and add to their lenders' stakes."""
 
+    spare = sum(each.hits * (_HOST_WORK * each.stock.host - each.stock.device) for each in waiting)  # of the device's
+
     def seconds(each: Waiting) -> float:
-        is_all_launch = thrifty and each.device.type != "cpu" and each.stock.device <= each.stock.host
-        return 0 if is_all_launch else each.hits * each.stock.device
+        is_host_bound = each.stock.device <= each.stock.host or spare >= 0
+        return 0 if thrifty and each.device.type != "cpu" and is_host_bound else each.hits * each.stock.device
 
     stakes: dict[Waiting, float] = defaultdict(float)
     lenders: defaultdict[tuple[str, torch.device], dict[Waiting, tuple[int, ...]]] = defaultdict(dict)

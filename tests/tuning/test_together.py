@@ -10,6 +10,7 @@ from torch import nn
 import amdtune
 from amdtune.backends import Candidate, registry
 from amdtune.tuning import timing, together
+from tests.fakes import STOCK_SECONDS
 from tests.faulty import sound_conv, stock_convolution
 
 x = torch.randn(4, 8)
@@ -80,6 +81,15 @@ def test_a_call_that_cannot_repay_a_compiler_waits_until_it_has(fakes, monkeypat
         for _ in range(10):
             rare()
     assert winners_of(scope) == {11: "only"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("host", "compiles"), [(0.3, True), (0.6, False)])
+def test_nothing_is_compiled_for_a_whole_call_that_waits_for_the_host(fakes, monkeypatch, host, compiles):
+    compiler, timer = Compiler(fakes, monkeypatch, only=0.5), fakes.timer
+    monkeypatch.setattr(fakes, "timer", lambda run: timer(run)._replace(host=host * STOCK_SECONDS))
+    amdtune.tuned(F.linear, backends=["fake"])(x.cuda(), x.cuda())
+    assert bool(compiler.compiled) == compiles
 
 
 def test_sizes_of_one_family_in_one_whole_call_share_a_race(fakes, monkeypatch):
