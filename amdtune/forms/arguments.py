@@ -58,6 +58,10 @@ class Arguments:
     def signature(self) -> Hashable:
         return (*self.structure, *[(None if t.is_nested else t.shape, t.is_cuda) for t in self.tensors])
 
+    def family(self) -> Hashable:
+        """One for all sizes."""
+        return (*self.structure, *[t.is_cuda for t in self.tensors])
+
     def coarse_signature(self) -> Hashable:
         """One for all sizes between two powers of two."""
         shapes = [() if t.is_nested else tuple(f"<{1 << n.bit_length()}" for n in t.shape) for t in self.tensors]

@@ -1,6 +1,7 @@
 """How long a verdict holds. It rests on the choices of the calls inside, and some of those are not final."""
 
 import math
+from collections.abc import Mapping
 
 from amdtune.intercept.routes import Expiry
 from amdtune.intercept.stay import Stay
@@ -9,13 +10,16 @@ from amdtune.tuning.rent import Rent
 from amdtune.tuning.waiting import Waiting
 
 _FEWEST_CALLS = 16
+_SMALLEST, _LARGEST = 0.25, 1.25  # times a lender's size. The larger a call, the better its kernels hide intercepting
 
 
 class Lease:
     def __init__(self) -> None:
-        self.expected: set[Waiting] = set()  # races that will come by themselves
+        self.expected: dict[Waiting, int] = {}  # races that will come by themselves, with their hits in a whole call
+        self.enough = math.inf  # seconds. It ends early once the winners of those races would save a whole call so much
         self._doubts: set[Expiry] = set()  # races that need more budget or memory
         self._rents: dict[Rent, int] = {}  # with their hits in one whole call
+        self._distinct_calls = 0
         self._calls_allowed = self.calls_left = math.inf
 
     @property
@@ -24,7 +28,7 @@ class Lease:
 
     def note(self, stay: Stay) -> bool:
         """Returns whether the choices that ran in this stay are still those that would run."""
-        are_current = True
+        are_current, self._distinct_calls = True, len(stay.counts)
         for route, calls in stay.counts.items():
             if isinstance(expiry := route.expires, Rent):
                 self._rents[expiry] = calls
@@ -32,7 +36,7 @@ class Lease:
             elif isinstance(expiry, Waiting) and expiry.done:
                 are_current = False
             elif isinstance(expiry, Waiting) and expiry.is_expected:
-                self.expected.add(expiry)
+                self.expected[expiry] = calls
             elif expiry is not None:
                 self._doubts.add(expiry)
         return are_current
@@ -52,6 +56,22 @@ class Lease:
             for rent, hits in self._rents.items():
                 rent.hits += math.ceil(hits * self._calls_allowed)
             return True
+        return self._is_outdated(budget)
+
+    def _is_outdated(self, budget: Budget) -> bool:
         if self.expected:
-            return not any(each.is_expected for each in self.expected)
+            saved = sum(each.time_saved * hits for each, hits in self.expected.items())
+            return saved > self.enough or not any(each.is_expected for each in self.expected)
         return any(expires(budget) for expires in self._doubts)
+
+    @classmethod
+    def borrowed(cls, lenders: Mapping[int, "Lease"], size: int, budget: Budget) -> "Lease | None":
+        """From a nearby size that steps aside. It lasts for as many whole calls as a look of its own would describe."""
+        for theirs, lender in list(lenders.items()):
+            is_near = _SMALLEST * theirs <= size <= _LARGEST * theirs
+            if is_near and lender._distinct_calls >= _FEWEST_CALLS and not lender._is_outdated(budget):
+                loan = cls()
+                loan.expected, loan.enough, loan._doubts = lender.expected, lender.enough, set(lender._doubts)
+                loan.calls_left = lender._distinct_calls
+                return loan
+        return None

@@ -92,7 +92,7 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if stays_in_flow or (stay.kind == "dispatch" and torch.is_grad_enabled()):
         return call_module(*args, **kwargs)
     if race is None or not isinstance(race.winner, Stock):
-        return known.whole_calls.call(stay.guest(_AS_AROUND), function, args, kwargs)
+        return running(known.whole_calls.race, stay.guest(_AS_AROUND), function, args, kwargs, arguments)
     for tally in stay.tallies:
         tally.races[race] = None
     return running(step_aside, stay, _private.call_undiverted, args, kwargs)

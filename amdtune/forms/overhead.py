@@ -24,14 +24,15 @@ def time_intercepting(tally: Tally) -> float:
     return _COLD_CODE * (passing + tally.recognised_calls * _LOOKUP_SECONDS)
 
 
-def saves_far_more(tally: Tally) -> bool:
-    return tally.time_saved > CLEAR_GAIN * time_intercepting(tally)
+def shortfall(tally: Tally) -> float:
+    """Seconds that winners must yet save, to save far more than intercepting costs. Negative if they do."""
+    return CLEAR_GAIN * time_intercepting(tally) - tally.time_saved
 
 
 def is_clearly_repaid(stay: Stay, seconds: float) -> bool:
     """Only if kernels fill most of the call: where the host is the slower side, their savings are not the call's."""
     tally = stay.add_to(Tally())
-    return saves_far_more(tally) and 2 * tally.kernel_time(on_cpu_too=True) > seconds
+    return shortfall(tally) < 0 and 2 * tally.kernel_time(on_cpu_too=True) > seconds
 
 
 @functools.cache

@@ -24,11 +24,16 @@ _CIRCUMSTANCES = ("memory", "other threads run", "as many graphs", "the compiler
 
 
 class FormRace:
-    def __init__(self, function: Function, policy: Policy, signature: Hashable, first: Arguments) -> None:
+    def __init__(
+        self, function: Function, policy: Policy, signature: Hashable, first: Arguments, aside: dict[int, Lease]
+    ) -> None:
+        """`aside` is shared by all sizes of this call. It has the leases of those that step aside, by size."""
         self.name = getattr(function, "__qualname__", type(function).__qualname__)
         shapes = ("nested" if t.is_nested else "x".join(map(str, t.shape)) or "()" for t in first.tensors)
         self.shapes = ", ".join(shapes) if signature else "..."
         self._policy, self._signature = policy, signature
+        self._aside, self._size = aside, sum(tensor.numel() for tensor in first.tensors)
+        self._may_borrow = True
         self._lock = threading.Lock()  # held by the one call that is being measured
         self._start()
 
@@ -44,6 +49,9 @@ class FormRace:
     def run(self, call: Invocation) -> Any:
         if self.winner and self.lease.has_lapsed(call.budget):
             self.winner.release()
+            self._may_borrow = self.lease.calls_left >= 0
+            if self._aside.get(self._size) is self.lease:
+                self._aside.pop(self._size, None)
             self._start()
         if form := self.winner:
             outcome = form.run(call)
@@ -62,14 +70,20 @@ class FormRace:
         return call.run().result
 
     def _first_call(self, call: Invocation) -> Any:
+        if self._may_borrow and (loan := Lease.borrowed(self._aside, self._size, call.budget)):
+            self.winner, self.lease = Stock(call.scope), loan
+            self.notes.append("it steps aside as a nearby size does, and gets a race of its own if it comes often")
+            return self.winner.run(call).result
         result, first, *_ = call.run()
         assert first is not None
         if not (lease := Lease()).note(first):
             return result
         self.lease, device = lease, device_of(call.arguments, first)
         if lease.expected:
-            is_worth_it = stock_must_not_run(first) or overhead.saves_far_more(first.add_to(Tally()))
-            self.winner = Intercepted() if is_worth_it else Stock(call.scope)
+            if stock_must_not_run(first) or (shortfall := overhead.shortfall(first.add_to(Tally()))) < 0:
+                self.winner = Intercepted()
+            else:
+                self.winner, lease.enough, self._aside[self._size] = Stock(call.scope), shortfall, lease
             self.notes.append("its forms race once its calls are tuned")
             for form in FORMS:
                 form.foresee(call, first, device)
@@ -136,3 +150,4 @@ class FormRace:
                 form.release()
         if name == Stock.name:
             self.lease.collect_rents()
+            self._aside[self._size] = self.lease

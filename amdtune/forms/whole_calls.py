@@ -8,6 +8,7 @@ from amdtune.backends import registry
 from amdtune.forms.arguments import Arguments
 from amdtune.forms.block import stay_for_block
 from amdtune.forms.form import Function, Invocation
+from amdtune.forms.lease import Lease
 from amdtune.forms.race import FormRace
 from amdtune.intercept import switch
 from amdtune.intercept.enter import call_as_stock_would, enclosing, staying
@@ -37,6 +38,7 @@ class WholeCalls:
     def __init__(self) -> None:
         self.races: dict[Hashable, FormRace] = {}
         self._settled: dict[Hashable, FormRace] = {}  # by function, exact signature and the policy around
+        self._aside: dict[Hashable, dict[int, Lease]] = {}  # by function, policy and family
         self._registry_changes = registry.changes
 
     def settled(self, function: Function, arguments: Arguments, around: Policy | None) -> FormRace | None:
@@ -58,9 +60,9 @@ class WholeCalls:
                 shortcut = race.winner.shortcut(arguments) if race and race.winner else None
             if shortcut:
                 return running(shortcut, function, arguments)
-        return running(self._race, scope, function, args, kwargs, arguments)
+        return running(self.race, scope, function, args, kwargs, arguments)
 
-    def _race(
+    def race(
         self,
         scope: Owner,
         function: Function,
@@ -69,7 +71,7 @@ class WholeCalls:
         arguments: Arguments | None,
     ) -> Any:
         if self._registry_changes != registry.changes:  # there may be new winners
-            self.races, self._settled, self._registry_changes = {}, {}, registry.changes
+            self.races, self._settled, self._aside, self._registry_changes = {}, {}, {}, registry.changes
         parent = enclosing()
         policy = scope.policy.within(parent.policy) if parent else scope.policy
         has_forms = policy.kind or scope.policy.graph or scope.policy.compile
@@ -96,4 +98,7 @@ class WholeCalls:
         if (function, policy, signature) not in self.races and len(self.races) >= _MOST_EXACT + _MOST_COARSE:
             signature = None
         key = function, policy, signature
-        return self.races.get(key) or self.races.setdefault(key, FormRace(function, policy, signature, arguments))
+        if race := self.races.get(key):
+            return race
+        aside = self._aside.setdefault((function, policy, arguments.family()), {}) if signature else {}
+        return self.races.setdefault(key, FormRace(function, policy, signature, arguments, aside))

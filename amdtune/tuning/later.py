@@ -13,7 +13,7 @@ import torch
 
 from amdtune.backends.failures import explain
 from amdtune.cache.families import families_of
-from amdtune.choice import is_miss
+from amdtune.choice import choose, is_miss
 from amdtune.ops import OPS
 from amdtune.ops.base import switched, switches_of
 from amdtune.ops.spec import DTYPES
@@ -90,7 +90,8 @@ def _by_stake() -> list[Waiting]:
 
 
 def _finish(each: Waiting) -> None:
-    each.done = True
+    stored = families_of(each.policy.results).find_on(each.call, each.device).entry
+    each.time_saved, each.done = choose(each.call, each.policy, stored).time_saved, True
     _queue.pop(_name(each), None)
 
 

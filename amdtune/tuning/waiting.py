@@ -28,6 +28,7 @@ class Waiting:
     done: bool = False
     passed_over: bool = False  # its turn came, and it could not be raced
     deadline: float = math.inf
+    time_saved: float = 0.0  # by its winner on each hit, once the queue is done with it
     # What a whole call has learnt of it.
     stock: Timing = Timing(0, 0)  # noqa: RUF009
     result: TensorSpec | None = None

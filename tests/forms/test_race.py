@@ -93,6 +93,28 @@ def test_calls_whose_shapes_always_change_settle(fakes, whole_calls):
     assert not any(runs[-40:])
 
 
+def test_a_new_size_steps_aside_as_its_neighbour_does_until_it_has_come_often(fakes):
+    fakes.add(cost=2)
+    weights, runs = [torch.randn(width, 8) for width in range(1, 21)], []
+
+    @amdtune.tuned(backends=["fake"])
+    def model(x):
+        runs.append(bool(_private.function_modes()))
+        return [F.linear(x, weight) for weight in weights]
+
+    def intercepted(rows, calls=1):
+        runs.clear()
+        for _ in range(calls):
+            model(torch.randn(rows, 8))
+        return [number for number, was in enumerate(runs) if was]
+
+    assert intercepted(100, 3) == [0]
+    assert (intercepted(110), intercepted(30)) == ([], [])
+    assert "as a nearby size does" in str(amdtune.report(model))
+    assert (intercepted(20), intercepted(150)) == ([0], [0])
+    assert (intercepted(90, 20), len(intercepted(90, 5))) == ([], 1)
+
+
 def test_scopes_inside_a_call_that_stepped_aside_keep_their_meaning(fakes):
     allowed, forbidden = fakes.add("gelu"), fakes.add("gelu", cost=0.1, backend="other")
 

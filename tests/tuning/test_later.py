@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
-from amdtune.tuning import later, memory, timing
-from amdtune.tuning.idle import PROGRAM
+from amdtune.forms import overhead
+from amdtune.forms.whole_calls import running
+from amdtune.tuning import Budget, idle, later, memory, timing
+from amdtune.tuning.idle import PROGRAM, Pause
 from tests.fakes import calls_in, only_row, run_python
 
 x, w = torch.randn(40, 8), torch.randn(6, 8)
@@ -70,6 +72,45 @@ def test_a_decorator_stands_aside_until_its_calls_are_tuned(fakes, results):
     assert (only_row(model).calls, results.exists()) == (1, False)
     amdtune.tune_pending()
     assert calls_in(fake, model) == 1
+
+
+@pytest.mark.usefixtures("never_idle")
+def test_a_decorator_takes_a_clear_gain_while_its_other_calls_still_wait(fakes, monkeypatch):
+    monkeypatch.setattr(overhead, "time_intercepting", lambda _: 1e-4)
+    fake, weights = fakes.add(), [torch.randn(width, 8) for width in range(7, 27)]
+
+    @tuned()
+    def model(x):
+        with torch.backends.mkldnn.flags(enabled=False):  # these stay in the queue
+            waiting = [F.linear(x, weight) for weight in weights]
+        return F.linear(x, w), waiting
+
+    model(x)
+    model(x[:35])
+    assert amdtune.tune_pending(0) == 21  # the second size was not even looked at
+    later._tune(min(later._queue.values(), key=lambda each: each.call.tensors[1].shape), Budget())
+    assert [calls_in(fake, lambda n=n: model(x[:n])) for n in (40, 35)] == [1, 1]
+
+
+def test_a_compiler_halts_while_the_program_computes_and_not_while_it_waits(monkeypatch):
+    begun, back, halted, waits, compiled = (threading.Event() for _ in range(5))
+    monkeypatch.setattr(idle, "_is_computing", lambda: halted.set() or not waits.wait(0.01))
+
+    def compile_a_kernel():
+        begun.set()
+        back.wait(PATIENCE)
+        compiled.set()
+
+    def job():
+        back.set()
+        had_halted = halted.wait(PATIENCE) and not compiled.is_set()
+        waits.set()
+        return had_halted, compiled.wait(PATIENCE)
+
+    threading.Thread(target=Pause().compile, args=(compile_a_kernel,)).start()
+    assert begun.wait(PATIENCE)
+    assert not halted.is_set()
+    assert running(job) == (True, True)
 
 
 @pytest.mark.usefixtures("never_idle")
