@@ -1,5 +1,6 @@
 """Benchmarks report ratios within one run: each form is timed in alternation with its baseline."""
 
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -41,6 +42,26 @@ def versus(benchmark):
         benchmark.pedantic(target, setup=time_baseline, rounds=rounds, warmup_rounds=1)
         theirs = statistics.median(baseline_seconds[1:])
         return theirs * statistics.median(map(truediv, benchmark.stats.stats.data, baseline_seconds[1:])), theirs
+
+    return measure
+
+
+@pytest.fixture
+def in_turn(benchmark):
+    """`in_turn(sides, rounds)` runs each side once a round, in a changing order. A side returns its own seconds.
+
+    It gives `speed(side, over)`, which is the median ratio within a round.
+    """
+
+    def measure(sides, rounds):
+        seconds, order = defaultdict(list), random.Random(0)
+
+        def one_round():
+            for name in order.sample(list(sides), len(sides)):
+                seconds[name].append(sides[name]())
+
+        benchmark.pedantic(one_round, rounds=rounds)
+        return lambda side, over: statistics.median(map(truediv, seconds[over], seconds[side]))
 
     return measure
 

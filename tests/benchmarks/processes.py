@@ -30,9 +30,13 @@ def new_process():
     return ProcessPoolExecutor(1, context)
 
 
+def seconds_of(function, *args, **kwargs):
+    return timing.time_whole_call(partial(function, *args, **kwargs))[1]
+
+
 @torch.inference_mode()
 def _seconds(form):
-    return timing.time_whole_call(_calls[form])[1]
+    return seconds_of(_calls[form])
 
 
 def first_call(name, form, environment):

@@ -67,19 +67,13 @@ def test_a_call(name, earlier, device, benchmark, figures):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_model(form, workload, earlier, folder, benchmark, figures):  # noqa: F811
+def test_a_model(form, workload, earlier, folder, in_turn, figures):  # noqa: F811
     """With the same winners, so that only the core differs. Leaving Triton out saves minutes of compiling."""
     policy = {"backends": ["torch", "hip"], "persist": folder / f"{workload.name}-shared.jsonl", **FORMS[form]}
     packages = {**earlier, "this": amdtune}
     runs = {label: partial(workload.call, workload.settled(each, **policy)) for label, each in packages.items()}
     runs["stock"] = workload.stock
-    seconds = {label: [] for label in runs}
-
-    def one_round():
-        for label in sorted(runs, key=lambda label: hash((label, len(seconds["stock"])))):
-            seconds[label].append(processes.timing.time_whole_call(runs[label])[1])
-
-    benchmark.pedantic(one_round, rounds=processes.rounds_for(workload.name))
-    ratios = {k: statistics.median(map(operator.truediv, seconds["stock"], v)) for k, v in seconds.items()}
-    del ratios["stock"]
+    sides = {label: partial(processes.seconds_of, run) for label, run in runs.items()}
+    speed = in_turn(sides, processes.rounds_for(workload.name))
+    ratios = {label: speed(label, "stock") for label in packages}
     figures(f"{form}: speed-up over stock, by checkout", workload.name, **ratios)

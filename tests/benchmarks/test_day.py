@@ -3,46 +3,49 @@
 Every job runs in a new process, with no results and no compiled kernel.
 """
 
+import contextlib
 import gc
+import itertools
+import operator
 import os
 import random
 import statistics
 import time
-from functools import partial
 
 import pytest
 import torch
 
 import amdtune
-from amdtune.tuning import timing
+from amdtune.tuning.idle import PROGRAM
 from tests.benchmarks import processes, workloads
+from tests.benchmarks.processes import seconds_of
 
 pytestmark = pytest.mark.gpu
 
 SIZES = [(1024, 1024), (896, 1152), (1216, 832), (768, 1344), (1152, 896), (832, 1216), (768, 768), (1000, 1000)]
 SIZES += [(640, 1536), (1080, 920)]
 DAY = SIZES[:1] + random.Random(0).sample(SIZES[1:] + 2 * SIZES, 29)
-PAUSE = 3  # seconds in which the person looks at an image. A host is slower after one, so every side has them
+PAUSES = {"later": 3, "stock": 1, "tune": 1}  # seconds before an image. A host is slower after any pause
+
+_day = {}  # in a side's process
 
 
 @pytest.fixture
 def afresh(tmp_path_factory):
-    def run(job, *args):
-        folder = tmp_path_factory.mktemp("day")
-        caches = {name: str(folder / name) for name in ("AMDTUNE_PERSIST", "TRITON_CACHE_DIR", "XDG_CACHE_HOME")}
-        with processes.new_process() as process:
-            process.submit(set_variables, caches).result()
-            return process.submit(job, *args).result()
+    """Starts a process, and returns what runs a job in it."""
 
-    return run
+    def start():
+        folder, process = tmp_path_factory.mktemp("day"), processes_started.enter_context(processes.new_process())
+        caches = {name: str(folder / name) for name in ("AMDTUNE_PERSIST", "TRITON_CACHE_DIR", "XDG_CACHE_HOME")}
+        process.submit(set_variables, caches)
+        return process.submit
+
+    with contextlib.ExitStack() as processes_started:
+        yield start
 
 
 def set_variables(variables):
     os.environ.update(variables)
-
-
-def seconds_of(function, *args, **kwargs):
-    return timing.time_whole_call(partial(function, *args, **kwargs))[1]
 
 
 @torch.inference_mode()
@@ -80,37 +83,52 @@ def decode_on_a_small_card(in_a_block):
 
 @pytest.mark.parametrize("how", ["decorator", "with"])
 def test_the_vae_on_a_small_card(how, afresh, benchmark, figures):
-    for size, row in benchmark.pedantic(afresh, (decode_on_a_small_card, how == "with"), rounds=1).items():
+    for size, row in benchmark.pedantic(afresh()(decode_on_a_small_card, how == "with").result, rounds=1).items():
         figures("the SDXL VAE in 8 GB", f"{how}, {size}", **row)
 
 
-def make_images(policy, sizes, pause):
-    """Returns the seconds of each."""
+def load_pipeline(on_miss):
     pipeline, kwargs = workloads.sdxl_pipeline()
-    if policy is not None:
-        pipeline = amdtune.tuned(pipeline, **policy)
-    seconds = []
-    for height, width in sizes:
-        seconds.append(seconds_of(pipeline, **kwargs, height=height, width=width))
-        time.sleep(pause)
-    if policy is not None:
-        print(amdtune.report(pipeline), "left:", amdtune.tune_pending(0))
-    print(policy, *(f"{each:.2f}" for each in seconds))
+    _day.update(pipeline=amdtune.tuned(pipeline, on_miss=on_miss) if on_miss else pipeline, kwargs=kwargs)
+
+
+def make_image(size, pause):
+    """Returns its seconds. While the other sides have the GPU, this program counts as busy, and so tunes nothing."""
+    PROGRAM.whole_calls.clear()
+    time.sleep(pause)
+    seconds = seconds_of(_day["pipeline"], **_day["kwargs"], height=size[0], width=size[1])
+    PROGRAM.whole_calls.append(None)
     return seconds
 
 
-@pytest.fixture(scope="module")
-def stock_day():
-    return []
+def end_of_the_day():
+    return f"{amdtune.report()}\nleft in the queue: {amdtune.tune_pending(0)}"
 
 
-@pytest.mark.parametrize("on_miss", ["tune", "later"])
-def test_a_day_of_sdxl_images(on_miss, stock_day, afresh, benchmark, figures):
-    stock_day[:] = stock_day or afresh(make_images, None, DAY, PAUSE)
-    ours = benchmark.pedantic(afresh, (make_images, {"on_miss": on_miss}, DAY, PAUSE), rounds=1)
-    ratios = [mine / theirs for mine, theirs in zip(ours, stock_day, strict=True)]
-    for row, seconds in [("stock", stock_day), (on_miss, ours)]:
+def test_a_day_of_sdxl_images(afresh, benchmark, figures):
+    """Each side has a process. They take turns at each image, as a host's speed drifts."""
+    sides = {name: afresh() for name in ("later", "stock", "tune")}
+    for loading in [run(load_pipeline, None if name == "stock" else name) for name, run in sides.items()]:
+        loading.result()
+    seconds = {name: [] for name in sides}
+
+    def day():
+        for size in DAY:
+            for name, run in sides.items():
+                seconds[name].append(run(make_image, size, PAUSES[name]).result())
+            print(size, *(f"{name} {each[-1]:.2f}" for name, each in seconds.items()))
+
+    benchmark.pedantic(day, rounds=1)
+    is_new = [size not in DAY[:number] for number, size in enumerate(DAY)]
+    for name, mine in seconds.items():
+        print(sides[name](end_of_the_day).result())
+        ratios, waits = (list(map(compare, mine, seconds["stock"])) for compare in (operator.truediv, operator.sub))
         figures(
-            "30 SDXL images in 10 sizes", row, first_s=seconds[0], total_s=sum(seconds), last_10_s=sum(seconds[20:])
+            "30 SDXL images in 10 sizes",
+            name,
+            first_s=mine[0],
+            total_s=sum(mine),
+            last_10_s=sum(mine[20:]),
+            worst_later_over_stock=max(ratios[1:]),
+            most_added_at_a_new_size_s=max(itertools.compress(waits[1:], is_new[1:])),
         )
-    figures("30 SDXL images in 10 sizes", on_miss, first_over_stock=ratios[0], worst_later_over_stock=max(ratios[1:]))

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import statistics
 import time
 from functools import partial
 
@@ -12,10 +13,12 @@ from torch.utils._pytree import tree_leaves
 
 import amdtune
 from amdtune import cli
+from amdtune.cli.everywhere import Everywhere
 from tests.benchmarks import processes, workloads
+from tests.benchmarks.processes import seconds_of
 
 SPEED, FIRST, MEMORY = "speed-up over stock", "seconds for the first call", "peak memory over stock's"
-ERROR = "largest error against fp32, over the output's scale"
+ERROR, BLOCKS = "largest error against fp32, over the output's scale", "speed over the decorator's"
 MOST_CALLS_TO_SETTLE, CALLS_TO_STEP_ASIDE = 60, 13
 
 
@@ -47,6 +50,11 @@ class Workload:
     def error(self, run):
         return ((run() - self.reference).abs().max() / self.reference.abs().max()).item()
 
+    def require_accuracy(self, form, run, figures):
+        error, stock_error = self.error(run), self.error(self.stock)
+        figures(ERROR, self.name, stock=stock_error, **{f"{form}_error": error})
+        assert error <= 2 * stock_error
+
     def settled(self, package=amdtune, **policy):
         """A decorated copy that shares the weights, and has its verdict."""
         model = package.tuned(copy.copy(self.model), **{"persist": self.results, **policy})
@@ -76,18 +84,6 @@ def peak_memory(run):
     return torch.cuda.max_memory_allocated()
 
 
-@pytest.fixture
-def compare(workload, versus, figures):
-    def measure(form, run):
-        ours, stock = versus(run, workload.stock, rounds=processes.rounds_for(workload.name))
-        error, stock_error = workload.error(run), workload.error(workload.stock)
-        figures(ERROR, workload.name, stock=stock_error, **{f"{form}_error": error})
-        figures(SPEED, workload.name, stock_ms=stock * 1e3, **{form: stock / ours})
-        assert error <= 2 * stock_error
-
-    return measure
-
-
 @pytest.mark.parametrize("start", ["stock_alone", "empty_cache", "stored_results"])
 def test_first_call(start, workload, folder, benchmark, figures):
     """In a new process. With no results and no compiled kernel; and then with both, when it must time nothing."""
@@ -101,36 +97,40 @@ def test_first_call(start, workload, folder, benchmark, figures):
     assert bool(races) == (start == "empty_cache")
 
 
-def test_with(workload, compare, figures):
-    scope = amdtune.tuned(persist=workload.results)
-    run = partial(workload.within, scope)
+def test_eager(workload, in_turn, figures):
+    """A decorator, a new `with` block for each call, and the scope that `amdtune run` holds open."""
+    model, policy = workload.settled(), {"persist": workload.results}
+    everywhere = Everywhere(lambda: amdtune.tuned(**policy), ())
+    everywhere.make_scope()
+
+    def in_a_program():
+        with everywhere.on_this_thread():
+            return seconds_of(workload.stock)
+
+    runs = {"decorator": partial(workload.call, model), "with": lambda: workload.within(amdtune.tuned(**policy))}
+    sides = {form: partial(seconds_of, run) for form, run in {**runs, "stock": workload.stock}.items()}
     for _ in range(CALLS_TO_STEP_ASIDE):
-        run()
-    figures(MEMORY, workload.name, ratio=peak_memory(run) / peak_memory(workload.stock))
-    compare("with", run)
-    print(scope.report())
+        sides["with"]()
+    for _ in range(3):
+        in_a_program()
+    speed = in_turn({**sides, "run": in_a_program}, processes.rounds_for(workload.name))
+    stock_ms = 1e3 * statistics.median(sides["stock"]() for _ in range(3))
+    figures(SPEED, workload.name, stock_ms=stock_ms, **{form: speed(form, "stock") for form in (*runs, "run")})
+    figures(BLOCKS, workload.name, **{f"{form}_over": speed(form, "decorator") for form in ("with", "run")})
+    figures(MEMORY, workload.name, ratio=peak_memory(runs["with"]) / peak_memory(workload.stock))
+    print(amdtune.report(model))
+    for form, run in runs.items():
+        workload.require_accuracy(form, run, figures)
 
 
-def test_with_against_the_decorator(workload, versus, figures):
-    block = partial(workload.within, amdtune.tuned(persist=workload.results))
-    for _ in range(CALLS_TO_STEP_ASIDE):
-        block()
-    ours, theirs = versus(block, partial(workload.call, workload.settled()), rounds=processes.rounds_for(workload.name))
-    figures(SPEED, workload.name, with_over_decorator=theirs / ours)
-
-
-def test_decorator(workload, compare):
-    model = workload.settled()
-    compare("decorator", partial(workload.call, model))
-    print(*amdtune.report(model).whole_calls)
-
-
-def test_graph_and_channels_last(workload, compare, figures):
+def test_graph_and_channels_last(workload, versus, figures):
     began = time.perf_counter()
     model = workload.settled(graph=True, keep_strides=False)
     figures(FIRST, workload.name, graph_until_settled=time.perf_counter() - began)
-    compare("graph", partial(workload.call, model))
+    ours, stock = versus(partial(workload.call, model), workload.stock, rounds=processes.rounds_for(workload.name))
+    figures(SPEED, workload.name, graph=stock / ours)
     print(amdtune.report(model))
+    workload.require_accuracy("graph", partial(workload.call, model), figures)
 
 
 def test_bare_graph(workload, versus, figures):
