@@ -29,6 +29,21 @@ set_miopen_immediate = getattr(_C, "_set_miopen_immediate", bool)
 is_rocm_backward_pass = getattr(_C, "_rocm_is_backward_pass", bool)
 
 
+def preferred_blas_number() -> int:
+    """Comparing two of torch's enums costs more than reading one."""
+    return preferred_blas().value  # type: ignore[no-any-return]
+
+
+@functools.cache
+def default_blas() -> Any:
+    """What `preferred_blas` gives if nobody has chosen."""
+    if hasattr(_C, "_get_blas_default_backend"):
+        return _C._get_blas_default_backend()
+    chips = [torch.cuda.get_device_properties(index).gcnArchName for index in range(torch.cuda.device_count())]
+    prefers_lt = chips and all(chip.startswith(("gfx90a", "gfx942", "gfx950", "gfx120")) for chip in chips)
+    return _C._BlasBackend.Cublaslt if prefers_lt else _C._BlasBackend.Cublas
+
+
 def prefers_ck_attention() -> bool:
     return bool(_C._get_rocm_fa_preferred_backend() == _C._ROCmFABackend.Ck)
 

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ _cuda = torch.backends.cuda
 class Switch:
     name: str
     read: Callable[[], Any]
-    write: Callable[[Any], object]  # only for a process of our own, which rebuilds a recorded call
+    # Only for a process of our own, which rebuilds a recorded call: a setter, or the variable that it must start with.
+    write: Callable[[Any], object] | str
     default: bool | str
     peek: Callable[[], Any] | None  # what a hit calls to see that the switch is unchanged
 
@@ -26,7 +27,7 @@ class Switch:
         return value if isinstance(value, (bool, str)) else str(value.name).lower()
 
 
-def _switch(name: str, read: Callable[[], Any], write: Callable[[Any], object], default: bool | str) -> Switch:
+def _switch(name: str, read: Callable[[], Any], write: Callable[[Any], object] | str, default: bool | str) -> Switch:
     return Switch(name, read, write, default, read)
 
 
@@ -52,13 +53,11 @@ def _variable(name: str, variable: str, default: str = "", meanings: Mapping[str
         value = os.getenv(variable, "").upper() if torch.version.hip else ""
         return meanings.get(value, value) or default
 
-    def write(value: str) -> None:
-        if value == default:
-            os.environ.pop(variable, None)
-        else:
-            os.environ[variable] = value
+    return Switch(name, read, variable, default, None)
 
-    return Switch(name, read, write, default, None)
+
+def _chosen_blas() -> Any:
+    return "default" if (library := _private.preferred_blas()) == _private.default_blas() else library
 
 
 def _flash_library() -> str:
@@ -80,24 +79,25 @@ REDUCED_FP32 = {
     for op in ("matmul", "conv")
 }
 MKLDNN = _flag("mkldnn", _private.mkldnn_enabled, torch.backends.mkldnn, "enabled", True)
-# It changes stock's speed and not its answer, and is slow to read: so only a call's first sight looks.
-BLAS = Switch("blas", _private.preferred_blas, _cuda.preferred_blas_library, "", None)
+BLAS = Switch("blas", _private.preferred_blas, _cuda.preferred_blas_library, "", _private.preferred_blas_number)
 TUNABLEOP = _switch("tunableop", _private.tunableop_enabled, torch.cuda.tunable.enable, False)
-_ANY_GEMM = [
-    TUNABLEOP,
-    _variable("rocblas.hipblaslt", "ROCBLAS_USE_HIPBLASLT"),
-    _variable("addmm.unfused", "DISABLE_ADDMM_CUDA_LT", meanings={"0": ""}),
-]
-# In no key, as it changes no time. But candidates may decline a backward pass, so a hit must tell the two apart.
-_BACKWARD = Switch("backward", bool, bool, False, _private.is_rocm_backward_pass if torch.version.hip else None)
-GEMM = {
+_BEHIND_BLAS = [TUNABLEOP, _variable("rocblas.hipblaslt", "ROCBLAS_USE_HIPBLASLT")]
+# For ops whose stock may be made of matrix products. Their keys name the library only if it is not torch's default.
+INNER_GEMM = [replace(BLAS, read=_chosen_blas, default="default"), *_BEHIND_BLAS]
+_GEMM_PRECISION = {
     torch.float16: [
         _reduction("fp16", _private.fp16_reduction),
         _flag("fp16_accumulation", _private.fp16_accumulation, _cuda.matmul, "allow_fp16_accumulation", False),
-        *_ANY_GEMM,
-        _BACKWARD,
     ],
-    torch.bfloat16: [_reduction("bf16", _private.bf16_reduction), *_ANY_GEMM],
+    torch.bfloat16: [_reduction("bf16", _private.bf16_reduction)],
+    torch.float32: [REDUCED_FP32["cuda", "matmul"]],
+}
+_ANY_GEMM = [*_BEHIND_BLAS, _variable("addmm.unfused", "DISABLE_ADDMM_CUDA_LT", meanings={"0": ""})]
+# In no key, as it changes no time. But candidates may decline a backward pass, so a hit must tell the two apart.
+_BACKWARD = Switch("backward", bool, bool, False, _private.is_rocm_backward_pass if torch.version.hip else None)
+GEMM = {
+    torch.float16: [*_GEMM_PRECISION[torch.float16], *_ANY_GEMM, _BACKWARD],
+    torch.bfloat16: [*_GEMM_PRECISION[torch.bfloat16], *_ANY_GEMM],
     torch.float32: _ANY_GEMM,
     torch.float64: _ANY_GEMM,
 }
@@ -121,7 +121,7 @@ CUDNN = [
     MIOPEN_IMMEDIATE,
 ]
 _NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"  # decides the layout of MIOpen's results
-MIOPEN_NHWC = _switch("miopen.nhwc", partial(os.getenv, _NHWC, ""), partial(os.environ.__setitem__, _NHWC), "")
+MIOPEN_NHWC = _switch("miopen.nhwc", partial(os.getenv, _NHWC, ""), _NHWC, "")
 SDP_KERNELS = [
     _switch("sdp.flash", _private.flash_sdp_enabled, _cuda.enable_flash_sdp, True),
     _switch("sdp.efficient", _private.efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp, True),
@@ -135,11 +135,23 @@ ATTENTION = [
 ROCM_ATTENTION = [
     Switch("sdp.flash_library", _flash_library, _cuda.preferred_rocm_fa_library, "aotriton", None),
     _variable("sdp.aotriton_experimental", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "0"),
+    *INNER_GEMM,  # for the math kernel
 ]
 
 
+def _without_dnn(switch: Switch) -> Switch:
+    return replace(switch, read=lambda: switch.default if _private.cudnn_enabled() else switch.read())
+
+
+@cache
+def _of_unfolded_convolution(dtype: torch.dtype) -> list[Switch]:
+    """With MIOpen off, stock is a matrix product."""
+    return [_without_dnn(switch) for switch in (*INNER_GEMM, *_GEMM_PRECISION.get(dtype, []))]
+
+
 def of_convolution(device_type: str, dtype: torch.dtype) -> list[Switch]:
-    found = {"cuda": CUDNN + [MIOPEN_NHWC] * bool(torch.version.hip), "cpu": [MKLDNN]}
+    unfolded = _of_unfolded_convolution(dtype)
+    found = {"cuda": [*CUDNN, *[MIOPEN_NHWC] * bool(torch.version.hip), *unfolded], "cpu": [MKLDNN]}
     if device_type in found and dtype == torch.float32:
         return [*found[device_type], REDUCED_FP32[device_type, "conv"]]
     return found.get(device_type, [])

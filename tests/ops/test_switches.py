@@ -4,8 +4,11 @@ import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from amdtune.ops import OPS
+import amdtune
+from amdtune import _private
+from amdtune.ops import OPS, switches
 from amdtune.ops.base import switched, switches_of
 from tests.fakes import run_python
 
@@ -30,7 +33,7 @@ def added(before, after):
         ("MIOPEN_FIND_MODE", "fast", {"conv2d": {"miopen.find_mode": "FAST"}}),
         ("MIOPEN_FIND_MODE", "DYNAMIC_HYBRID", {}),
         ("MIOPEN_FIND_ENFORCE", "3", {"conv2d": {"miopen.find_enforce": "3"}}),
-        ("ROCBLAS_USE_HIPBLASLT", "0", {"linear": {"rocblas.hipblaslt": "0"}}),
+        ("ROCBLAS_USE_HIPBLASLT", "0", {op: {"rocblas.hipblaslt": "0"} for op in ("linear", ATTENTION)}),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -71,7 +74,42 @@ for getter, setter, name in [
         assert in_keys() == before
     """
     assert json.loads(run_python(code, prelude=prelude)) == {
-        ATTENTION: {"sdp.flash_library": "ck", "sdp.math_precision": "reduced"},
+        ATTENTION: {"sdp.flash_library": "ck", "sdp.math_precision": "reduced", "tunableop": True},
         "conv2d": {"miopen.immediate": True},
         "linear": {"tunableop": True},
     }
+
+
+@pytest.fixture
+def prefer_hipblaslt(monkeypatch):
+    """A CPU's torch will not set it."""
+    library = [_private.default_blas()]
+    monkeypatch.setattr(_private, "preferred_blas", lambda: library[-1])
+    monkeypatch.setattr(_private.switches, "preferred_blas", lambda: library[-1])
+    return lambda: library.append(torch._C._BlasBackend.Cublaslt)
+
+
+@pytest.mark.parametrize("miopen", [True, False])
+def test_without_miopen_a_convolution_is_a_matrix_product(miopen, prefer_hipblaslt, monkeypatch, request):
+    monkeypatch.setattr(torch.version, "hip", "7.0.0")
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", miopen)
+    before = in_keys()
+    assert (before["conv2d"], before[ATTENTION]) == (set() if miopen else {("cudnn", False)}, set())  # as in 0.1.0
+    prefer_hipblaslt()
+    monkeypatch.setenv("ROCBLAS_USE_HIPBLASLT", "1")
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    changed, libraries = added(before, in_keys()), {"blas": "cublaslt", "rocblas.hipblaslt": "1"}
+    assert changed[ATTENTION] == libraries
+    assert changed.get("conv2d") == (None if miopen else {**libraries, "fp16_accumulation": True})
+
+
+def test_a_hit_notices_another_blas_library(fakes, prefer_hipblaslt, monkeypatch):
+    monkeypatch.setattr(OPS["linear"], "switches", lambda *_: switches.INNER_GEMM)
+    fake, x = fakes.add(), torch.randn(4, 8)
+    with amdtune.tuned() as scope:
+        F.linear(x, x), F.linear(x, x)
+        prefer_hipblaslt()
+        fake.cost = 2
+        F.linear(x, x)
+    assert sorted((row.backend, row.calls) for row in scope.report().rows) == [("fake", 2), ("stock", 1)]
