@@ -1,5 +1,7 @@
 """What the backends of AMD's libraries share."""
 
+import gc
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn, Protocol
@@ -40,6 +42,22 @@ def why_not_rocm(device: torch.device) -> str | None:
     if device.type != "cuda":
         return NEEDS_GPU
     return None if torch.version.hip else "it needs an AMD GPU and ROCm's build of torch"
+
+
+def require_no_capture() -> None:
+    """Call it before a library's blocking call. HIP refuses one while any stream is captured, on any thread."""
+    others_count = torch.version.hip and threading.active_count() > 1
+    if torch.cuda.is_current_stream_capturing() or (others_count and _is_any_stream_capturing()):
+        raise RuntimeError("the library cannot start during graph capture")
+
+
+def _is_any_stream_capturing() -> bool:
+    """Neither HIP nor torch can be asked without ruining the capture. But whoever captures holds the stream."""
+    for stream in [each for each in gc.get_objects() if type(each) is torch.cuda.Stream]:
+        with torch.cuda.stream(stream):
+            if torch.cuda.is_current_stream_capturing():
+                return True
+    return False
 
 
 def require_room(device: torch.device) -> None:

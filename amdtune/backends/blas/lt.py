@@ -12,7 +12,7 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.backends.blas.lt_api import Api
 from amdtune.backends.blas.problem import ANY_ADDRESS, Matrix, Problem
-from amdtune.backends.native import require_room
+from amdtune.backends.native import require_no_capture, require_room
 from amdtune.kernels.libraries import StatusError
 from amdtune.kernels.views import allocator
 from amdtune.ops import TensorSpec
@@ -30,9 +30,8 @@ class Library:
         self._handles: dict[int, c_void_p] = {}
 
     def _new_handle(self) -> c_void_p:
-        """hipBLASLt exits if it cannot allocate."""
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("the library cannot start during graph capture")
+        """hipBLASLt exits if it cannot allocate and clear its memory."""
+        require_no_capture()
         require_room(self.device)
         handle = c_void_p()
         with torch.cuda.device(self.device):

@@ -1,6 +1,7 @@
 """hipBLASLt's C API and cuBLASLt's, which it mirrors. All that differs between the two is in this file."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint8, c_uint64, c_void_p
 from typing import Any, ClassVar
@@ -73,15 +74,23 @@ class _HipResult(ctypes.Structure):
     _fields_ = _result_fields(_HipAlgo)
 
 
+# Two functions of the C++ namespace hipblaslt_ext, whose references are pointers to a C caller.
+LINUX_NAMES = (
+    "_ZN13hipblaslt_ext16getIndexFromAlgoER22_hipblasLtMatmulAlgo_t",
+    "_ZN13hipblaslt_ext21matmulIsAlgoSupportedEPvP27hipblasLtMatmulDescOpaque_tPKv"
+    "P29hipblasLtMatrixLayoutOpaque_tS6_S4_S6_S6_R22_hipblasLtMatmulAlgo_tRm",
+)
+WINDOWS_NAMES = (
+    "?getIndexFromAlgo@hipblaslt_ext@@YAHAEAU_hipblasLtMatmulAlgo_t@@@Z",
+    "?matmulIsAlgoSupported@hipblaslt_ext@@YA?AW4hipblasStatus_t@@PEAXPEAUhipblasLtMatmulDescOpaque_t@@PEBX"
+    "PEAUhipblasLtMatrixLayoutOpaque_t@@3233AEAU_hipblasLtMatmulAlgo_t@@AEA_K@Z",
+)
+
+
 class HipApi(Api):
     prefix = "hipblasLt"
     functions = _SHARED_FUNCTIONS
-    # Two functions of the C++ namespace hipblaslt_ext, whose references are pointers to a C caller.
-    GET_INDEX = "_ZN13hipblaslt_ext16getIndexFromAlgoER22_hipblasLtMatmulAlgo_t"
-    IS_SUPPORTED = (
-        "_ZN13hipblaslt_ext21matmulIsAlgoSupportedEPvP27hipblasLtMatmulDescOpaque_tPKv"
-        "P29hipblasLtMatrixLayoutOpaque_tS6_S4_S6_S6_R22_hipblasLtMatmulAlgo_tRm"
-    )
+    GET_INDEX, IS_SUPPORTED = WINDOWS_NAMES if sys.platform == "win32" else LINUX_NAMES
     constants: ClassVar = {
         **_SHARED_CONSTANTS,
         "MATRIX_LAYOUT_BATCH_COUNT": 0,

@@ -2,6 +2,10 @@
 
 import contextlib
 import gc
+import shutil
+import subprocess
+import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +15,9 @@ import amdtune
 from amdtune import _private
 from amdtune.backends import hipblaslt, rocblas
 from amdtune.backends.blas import lt, roc
-from amdtune.backends.blas.lt_api import HipApi
+from amdtune.backends.blas.lt_api import LINUX_NAMES, WINDOWS_NAMES, HipApi
 from amdtune.backends.blas.problem import problem_of
+from amdtune.backends.failures import blames_the_environment
 from amdtune.ops.cases import Case, cases, spec
 from amdtune.tuning import qualify, timing
 from amdtune.tuning.selftest import gate
@@ -185,6 +190,43 @@ def test_the_library_does_not_start_during_a_capture(pretend_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="during graph capture"):
         lt.Library(HipApi(HipBlasLt()), CPU)
+
+
+def test_no_handle_is_created_while_another_thread_captures(pretend_gpu, monkeypatch):
+    """HIP would refuse the library's hipMemset, and the library would exit."""
+
+    class Stream:
+        is_captured = False
+
+    @contextlib.contextmanager
+    def on(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    current, side, stand_in, finished = [Stream()], Stream(), HipBlasLt(), threading.Event()
+    monkeypatch.setattr(torch.version, "hip", "7.0.0")
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current[-1].is_captured)
+    threading.Thread(target=finished.wait, args=(60,), daemon=True).start()
+    library, side.is_captured = lt.Library(HipApi(stand_in), CPU), True
+    for create in (lambda: library.handle_on(11), lambda: lt.Library(library.api, CPU)):
+        with pytest.raises(RuntimeError, match="during graph capture") as refusal:
+            create()
+    assert blames_the_environment(str(refusal.value))
+    side.is_captured = False
+    library.handle_on(11)
+    finished.set()
+    assert len(stand_in.objects) == 2
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
+@pytest.mark.parametrize(("target", "names"), [("linux-gnu", LINUX_NAMES), ("pc-windows-msvc", WINDOWS_NAMES)])
+def test_the_cxx_functions_have_the_names_that_a_compiler_gives_them(target, names):
+    source = Path(__file__).with_name("hipblaslt_ext.cpp")
+    assembly = subprocess.check_output(["clang++", f"--target=x86_64-{target}", "-S", "-o-", source], text=True)
+    assert set(names) <= set(assembly.replace('"', "").split())
 
 
 def test_qualifying_stops_in_time_and_has_seen_a_spread(monkeypatch):
