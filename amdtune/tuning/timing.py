@@ -14,6 +14,7 @@ _LAST_LEVEL_MIB = {
     "gfx90": 0,
     "gfx9": 256,
     "gfx1100": 96,
+    **dict.fromkeys(["gfx1033", "gfx1035", "gfx1036", "gfx1103"], 0),
     "gfx1151": 32,
     "gfx115": 0,
     "gfx11": 64,

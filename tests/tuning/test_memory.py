@@ -1,6 +1,8 @@
 """A program that fits in memory without amdtune fits with it."""
 
 import gc
+import types
+import unittest.mock
 import weakref
 
 import pytest
@@ -141,17 +143,22 @@ def test_whatever_fits_for_stock_fits_for_tuning(cap, spare):
     assert amdtune.tune_pending() == 0
 
 
-@pytest.mark.gpu
-def test_an_event_time_that_is_not_positive_is_not_believed(monkeypatch, device):
-    class Backwards(torch.cuda.Event):
-        def __new__(cls, *_, **options):
-            return super().__new__(cls, **options)
+@pytest.mark.parametrize("milliseconds", [-1.78, 0.0])
+def test_an_event_time_that_is_not_positive_is_not_believed(milliseconds, monkeypatch):
+    queue = unittest.mock.Mock(elapsed_time=lambda _: milliseconds, is_integrated=True)
+    monkeypatch.setattr(torch, "Event", lambda *_, **__: queue)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: queue)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: queue)
+    monkeypatch.setattr(timing, "time_once", lambda *_: (None, 0.25))
+    assert timing._gpu_timer(torch.device("cpu"))(lambda: None).device == 0.25
 
-        def record(self, _):
-            super().record()
 
-        def elapsed_time(self, _):
-            return -1.78
-
-    monkeypatch.setattr(torch, "Event", Backwards)
-    assert timing.timer_for(device, 0)(lambda: torch.ones(8, device=device)).device > 0
+@pytest.mark.parametrize(
+    ("arch", "l2", "behind", "most"),
+    [("gfx1103", 2, 0, 16), ("gfx1151", 2, 32, 64), ("gfx1100", 6, 96, 160), ("gfx942", 4, 252, 256)],
+)
+def test_the_buffer_that_flushes_the_cache_is_sized_by_the_chip(arch, l2, behind, most, monkeypatch):
+    gpu = types.SimpleNamespace(gcnArchName=arch, L2_cache_size=l2 * 2**20)
+    monkeypatch.setattr(torch.version, "hip", "7.0.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    assert l2 + behind <= timing.flush_bytes(torch.device("cuda:0")) / 2**20 <= most
