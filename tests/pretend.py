@@ -12,6 +12,7 @@ from amdtune.intercept import routes
 from amdtune.kernels.chip import amd_chip
 from amdtune.ops import Call
 from amdtune.tuning.selftest import findings, gate
+from tests.platforms import CACHE_VARIABLE
 
 CPU = torch.device("cpu")
 
@@ -32,7 +33,7 @@ def pretend_gpu(monkeypatch, tmp_path):
         monkeypatch.setattr(module, "why_unusable", lambda _: None)
         monkeypatch.setattr(module, "version", lambda: "stand-in")
 
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
     monkeypatch.setattr(own_kernels, "LEAST_MULTIPLY_ADDS", 0)
     monkeypatch.setattr(own_kernels, "LEAST_ELEMENTS", 0)
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())

@@ -10,8 +10,8 @@ import torch
 
 _NO_MEMORY = r"out of memory|t allocate|MemoryError|ALLOC_FAILED|AllocFailed"
 _ENVIRONMENT = re.compile(
-    rf"{_NO_MEMORY}|C compiler|Python\.h|No space left"
-    r"|^(OS|FileNotFound|Permission|BlockingIO|CalledProcess|Import|ModuleNotFound)Error",
+    rf"{_NO_MEMORY}|C compiler|Python\.h|No space left|not enough space|stream is capturing|during graph capture"
+    r"|\b(OS|FileNotFound|Permission|BlockingIO|CalledProcess|Import|ModuleNotFound)Error",
     re.IGNORECASE,
 )
 

@@ -16,6 +16,7 @@ from torch import nn
 from amdtune.offline import compare
 from amdtune.offline.outputs import Outputs, outputs_in
 from amdtune.scope.scope import report
+from amdtune.tuning.devices import is_capturing
 
 
 class LastOutputs(threading.local):
@@ -33,7 +34,7 @@ class LastOutputs(threading.local):
     def after(self, module: nn.Module, args: Any, result: Any) -> None:
         if not torch.compiler.is_compiling():
             self.depth -= 1
-            if not (self.depth or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())):
+            if not (self.depth or is_capturing()):
                 self.by_class[type(module).__qualname__] = outputs_in(result)
 
 

@@ -24,7 +24,7 @@ from amdtune.cli import common, flags
 from amdtune.cli.errors import UsageError
 from amdtune.offline import distributed, tunableop
 from amdtune.offline.inventory import Inventory, NotOurs
-from amdtune.offline.recorded import tune_recorded
+from amdtune.offline.recorded import run_recorded, tune_recorded
 from amdtune.ops import key_of
 from amdtune.policy import Policy
 from amdtune.scope.report import printable
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     if distributed.world_size() == 1:
         work = _plan(arguments.file, policy, devices)
         with contextlib.closing(new_pool(work.out)) as pool:
-            return _follow(pool.run(work.batches), work)
+            return _follow(run_recorded(pool, work.batches), work)
     with distributed.joined():
         try:
             planned = _plan(arguments.file, policy, devices) if distributed.rank() == 0 else None

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from amdtune.cache import Line, results_at
 from amdtune.cache.file import ResultsFile
+from amdtune.offline.recorded import run_recorded
 from amdtune.tuning.pool import Pool
 from amdtune.tuning.queue import Batch
 from amdtune.tuning.worker import Progress
@@ -53,7 +54,7 @@ def run(
         with contextlib.closing(new_pool(out if rank() == 0 else own.path)) as pool:
             step = world_size() * _BATCHES_A_ROUND
             for start in range(0, len(batches), step):
-                events = list(pool.run(batches[start + rank() : start + step : world_size()]))
+                events = list(run_recorded(pool, batches[start + rank() : start + step : world_size()]))
                 gathered: Any = [None] * world_size() if rank() == 0 else None
                 dist.gather_object((events, [line for line in own.read() if isinstance(line, Line)]), gathered)
                 for their_events, lines in gathered or ():

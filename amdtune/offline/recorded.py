@@ -1,11 +1,11 @@
-"""A worker's job for `amdtune tune`: tuning a call that was recorded elsewhere, under the switches that it had."""
+"""Tuning calls that were recorded elsewhere, in workers, under the switches and variables that they had."""
 
 import contextlib
 import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from msgspec.structs import replace
@@ -19,14 +19,42 @@ from amdtune.kernels.views import itemsize
 from amdtune.ops import OPS, Call
 from amdtune.ops.base import switched, switches_of
 from amdtune.ops.spec import DTYPES
+from amdtune.ops.switches import Switch
 from amdtune.policy import Policy
 from amdtune.tuning import Budget
+from amdtune.tuning.pool import Pool
+from amdtune.tuning.queue import Batch
 from amdtune.tuning.tune import is_unfinished, tune
-from amdtune.tuning.worker import Progress
+from amdtune.tuning.worker import Progress, Setup
 
 MAX_TENSOR_BYTES = 2**40
 _MAX_WORK = 2**52  # multiply-adds: many seconds on any chip
 _COPIES = 6  # of a call's operands and result, which a race holds at once, counting the wider reference
+
+
+def run_recorded(pool: Pool, batches: Sequence[Batch]) -> Iterator[Progress]:
+    """In workers that start with the calls' environment variables, and in as few of them as those allow."""
+    groups: list[tuple[dict[str, str], list[Batch]]] = []
+    for batch in batches:
+        needed = _variables_of(batch.calls[0], batch.device)
+        fitting = (group for group in groups if group[0] | needed == needed | group[0])
+        if (group := next(fitting, None)) is None:
+            groups.append(group := ({}, []))
+        group[0].update(needed)
+        group[1].append(batch)
+    for variables, alike in groups:
+        yield from pool.run(alike, Setup(variables))
+
+
+def _variables_of(call: Call, device: torch.device) -> dict[str, str]:
+    """A call from another kind of device says nothing of this kind's."""
+    recorded = dict(call.switches)
+    switches = _switches_of(call, device) if call.device == device.type else []
+    return {each.write: str(recorded.get(each.name, "")) for each in switches if isinstance(each.write, str)}
+
+
+def _switches_of(call: Call, device: torch.device) -> list[Switch]:
+    return switches_of(OPS[call.op], device.type, DTYPES[call.tensors[0].dtype])
 
 
 def tune_recorded(policy: Policy, call: Call, device: torch.device, budget: Budget, announce: Announce) -> Progress:
@@ -74,13 +102,12 @@ def _memory_of(device: torch.device) -> float:
 @contextlib.contextmanager
 def _as_recorded(call: Call, device: torch.device) -> Iterator[Call]:
     """Yields the call as it is on this device. This process is ours, so here its switches may be flipped."""
-    switches = switches_of(OPS[call.op], device.type, DTYPES[call.tensors[0].dtype])
-    recorded = dict(call.switches)
+    switches, recorded = _switches_of(call, device), dict(call.switches)
     with contextlib.ExitStack() as restore:
         for switch in switches:
             now = switch.value()
             wanted = recorded.get(switch.name, switch.default if call.device == device.type else now)
-            if wanted != now:
+            if wanted != now and callable(switch.write):
                 restore.callback(switch.write, now)
                 switch.write(wanted)
         yield replace(call, device=device.type, switches=switched(switches))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from amdtune.cache import Line, Trial
 from amdtune.ops import Call
 from amdtune.tuning.queue import Batch
-from amdtune.tuning.worker import Job, Order, Progress, Worker
+from amdtune.tuning.worker import Job, Order, Progress, Setup, Worker
 
 _STOCK_TIMEOUTS = 30  # MIOpen's first search and a library's build may take this many times a candidate's timeout
 _START_SECONDS = 300  # for a worker's imports
@@ -53,13 +53,12 @@ class Pool:
         timeout: float,
         budget: float = math.inf,
         modules: Sequence[str] = (),
-        quiet: bool = False,
     ) -> None:
         """`bury` stores the line of a candidate that ended its worker, where the job will find it.
 
         Any budget but 0 lasts until one call is tuned, or a short one would end every run at the same place.
         """
-        self._job, self._bury, self._modules, self._quiet = job, bury, modules, quiet
+        self._job, self._bury, self._modules, self._setup = job, bury, modules, Setup()
         self._lanes = [_Lane(device) for device in devices]
         self._timeout, self._budget_ends = timeout, time.monotonic() + budget
         self._deadline = math.inf if budget else self._budget_ends
@@ -69,8 +68,11 @@ class Pool:
         for lane in self._lanes:
             lane.stop()
 
-    def run(self, batches: Sequence[Batch]) -> Iterator[Progress]:
-        """Every call ends in one Progress that has a state."""
+    def run(self, batches: Sequence[Batch], setup: Setup) -> Iterator[Progress]:
+        """Every call ends in one Progress that has a state. Workers that had another setup are replaced."""
+        if setup != self._setup:
+            self._setup = setup
+            self.close()
         waiting = {
             lane.device.type: deque(b for b in batches if b.device.type == lane.device.type) for lane in self._lanes
         }
@@ -98,7 +100,7 @@ class Pool:
         while lane.calls and seconds <= 0:
             yield Progress(lane.calls.popleft(), "left")
         if lane.calls:
-            lane.worker = lane.worker or Worker(self._inbox, self._quiet)
+            lane.worker = lane.worker or Worker(self._inbox, self._setup)
             lane.running, lane.longest_pause, lane.heard = None, None, time.monotonic()
             lane.worker.send(Order(self._job, self._modules, list(lane.calls), lane.device, seconds))
 

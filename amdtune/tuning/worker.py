@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -31,9 +31,18 @@ from amdtune.tuning.worker import serve
 serve(replies)
 """
 # What a user, a scheduler or a lack of memory does to a process says nothing of the code in it.
-_INTERRUPTED = (-signal.SIGINT, -signal.SIGTERM, -9, 0xC000013A)
+_INTERRUPTED = (-1, -signal.SIGINT, -signal.SIGTERM, -9, 0xC000013A)
 
 _WINDOWS_CRASHES = 0xC0000000  # and above
+_WINDOWS_STATUSES = {
+    0xC0000005: "access violation",
+    0xC0000017: "out of memory",
+    0xC000001D: "illegal instruction",
+    0xC00000FD: "stack overflow",
+    0xC0000374: "heap corruption",
+    0xC0000409: "aborted",
+    0xE06D7363: "unhandled C++ exception",
+}
 
 
 class Progress(NamedTuple):
@@ -51,6 +60,14 @@ class Order(NamedTuple):
     calls: Sequence[Call]
     device: torch.device
     seconds: float
+
+
+class Setup(NamedTuple):
+    """How a worker is started."""
+
+    variables: Mapping[str, str] = {}  # for ROCm's libraries, which read them once. An empty one is unset
+    quiet: bool = False
+    detached: bool = False  # from the terminal, so that Ctrl-C does not reach it
 
 
 def serve(replies: int) -> None:
@@ -73,10 +90,18 @@ def serve(replies: int) -> None:
 class Worker:
     """Each reply goes to the inbox, with this worker. The last is an EOFError."""
 
-    def __init__(self, inbox: "SimpleQueue[tuple[Worker, Any]]", quiet: bool) -> None:
-        self._log = tempfile.TemporaryFile("w+", errors="replace") if quiet else None  # noqa: SIM115
-        command = [sys.executable, "-c", STARTUP, *map(os.path.abspath, sys.path)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+    def __init__(self, inbox: "SimpleQueue[tuple[Worker, Any]]", setup: Setup) -> None:
+        self._log = tempfile.TemporaryFile("w+", errors="replace") if setup.quiet else None  # noqa: SIM115
+        inherited = {name: value for name, value in os.environ.items() if name not in setup.variables}
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", STARTUP, *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=inherited | {name: value for name, value in setup.variables.items() if value},
+            start_new_session=setup.detached,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0) * setup.detached,  # a console of its own
+        )
         threading.Thread(target=self._listen, args=(inbox,), name="amdtune-worker", daemon=True).start()
 
     def _listen(self, inbox: "SimpleQueue[tuple[Worker, Any]]") -> None:
@@ -102,7 +127,7 @@ class Worker:
     def ending(self) -> str:
         code = self._process.returncode or 0
         if code >= _WINDOWS_CRASHES:
-            return "access violation" if code == 0xC0000005 else f"exit status {code:#x}"
+            return _WINDOWS_STATUSES.get(code, f"exit status {code:#x}")
         return (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit status {code}"
 
     def stop(self) -> str:

@@ -1,7 +1,7 @@
 """Record, tune offline and deploy."""
 
+import contextlib
 import os
-import signal
 import subprocess
 
 import pytest
@@ -9,7 +9,14 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
+from amdtune.offline.recorded import run_recorded
+from amdtune.ops import Call
+from amdtune.ops.cases import cases
+from amdtune.tuning.pool import Pool
+from amdtune.tuning.queue import Batch
 from tests.cli.helpers import PLUGIN, batches_of, command, inventory_of, record, rows_of, w, x
+from tests.offline import environment
+from tests.platforms import ABORTED, OWN_TERMINAL, press_ctrl_c
 
 
 def test_record_tune_deploy(cli, results, tmp_path, fakes):
@@ -47,7 +54,7 @@ def test_crashes_and_hangs_are_written_down_and_the_work_goes_on(cli, results):
     (row,) = rows_of(cli, results)
     reasons = {trial["backend"]: trial["reason"] for trial in row["trials"]}
     assert row["backend"] == "quick"
-    assert "Aborted" in reasons["crashes"]
+    assert ABORTED in reasons["crashes"]
     assert "hung" in reasons["hangs"]
     assert "crashes/kernel is set aside" in errors
 
@@ -68,6 +75,18 @@ def test_other_hardware_is_tuned_again_and_what_cannot_be_is_skipped(cli, result
         F.linear(x, w)
 
 
+def test_each_set_of_miopens_variables_gets_a_worker_that_starts_with_it(monkeypatch):
+    """MIOpen reads them once. The job never touches the GPU that it is given."""
+    monkeypatch.setenv("MIOPEN_FIND_MODE", "NORMAL")
+    conv, linear = (next(case for case in cases("float16") if case.op == op) for op in ("conv2d", "linear"))
+    fast, usual = (Call("conv2d", "cuda", conv.specs, switches) for switches in [(("miopen.find_mode", "FAST"),), ()])
+    calls, gpu = [Call("linear", "cuda", linear.specs), fast, usual, fast, usual], torch.device("cuda:0")
+    with contextlib.closing(Pool(environment.tell, pytest.fail, [gpu], 60)) as pool:
+        told = [(each.call, *each.message.split()) for each in run_recorded(pool, [Batch([c], gpu) for c in calls])]
+    assert [(call, mode) for call, _, mode in told[1:]] == [(fast, "FAST")] * 2 + [(usual, "None")] * 2
+    assert len({process for _, process, _ in told}) == 2
+
+
 def test_the_costliest_calls_come_first(results):
     record(results, 2, times=1000)
     record(results, 3, 400)
@@ -78,11 +97,11 @@ def test_the_costliest_calls_come_first(results):
 def test_tuning_resumes_after_ctrl_c_and_after_its_budget(cli, results):
     record(results, *range(1, 7))
     assert "6 left" in cli("tune", results, "--budget", 0)[0]
-    process = command("tune", results, *PLUGIN, "--backends", "slow", start_new_session=True)
+    process = command("tune", results, *PLUGIN, "--backends", "slow", **OWN_TERMINAL)
     while process.poll() is None and not inventory_of(results).entries:
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.05)
-    os.killpg(process.pid, signal.SIGINT)
+    press_ctrl_c(process)
     out, errors = process.communicate()
     assert (process.returncode, errors) == (130, "")
     assert "run the command again" in out

@@ -4,7 +4,6 @@ BRITTLE names the ways in which it misbehaves. Each child adds a line to the fil
 """
 
 import os
-import resource
 import sys
 import time
 from pathlib import Path
@@ -39,12 +38,18 @@ def load(device):
         os._exit(1)
     if "unloadable" in os.environ["BRITTLE"]:
         raise SystemExit("its build failed")
+    while "waits" in os.environ["BRITTLE"] and not Path(os.environ["BRITTLE_STARTS"]).with_name("go on").exists():
+        time.sleep(0.05)
+    if "headless" in os.environ["BRITTLE"]:
+        raise RuntimeError("Python.h: No such file or directory")
     if "full" in os.environ["BRITTLE"]:
         raise torch.OutOfMemoryError("HIP out of memory")
 
 
 def sound(x, approximate):
     calls.append("sound")
+    if "needy" in os.environ["BRITTLE"] and x.dtype == torch.float32:
+        raise ImportError("libneeded.so")
     if "searches" in os.environ["BRITTLE"]:
         assert (os.getenv("MIOPEN_FIND_MODE"), os.getenv("MIOPEN_FIND_ENFORCE")) == ("FAST", None)
     return F.gelu(x, approximate=approximate)
@@ -72,7 +77,10 @@ def candidates(op, args):
 def plug_into_worker():
     global BUILDS
     BUILDS = "builds" in os.environ["BRITTLE"]
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with Path(os.environ["BRITTLE_STARTS"]).open("a") as starts:
         print("started", file=starts)
     sys.modules["amdtune.backends.rocblas"] = sys.modules[__name__]

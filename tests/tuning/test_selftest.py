@@ -1,8 +1,11 @@
 """The self-test, with real child processes, on a stand-in backend that takes the place of `rocblas`."""
 
+import os
 import sys
 import threading
 import time
+import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +18,8 @@ from amdtune.tuning import timing, worker
 from amdtune.tuning.selftest import examine, gate
 from amdtune.tuning.selftest.findings import Findings
 from amdtune.tuning.timing import Timing
-from tests.fakes import only_row, run_python, trial_of
+from tests.fakes import only_row, run_python, start_python, trial_of
+from tests.platforms import ABORTED, OWN_TERMINAL, on_windows_or_in_full, press_ctrl_c
 from tests.pretend import CPU, forget_backends, pass_self_test
 from tests.tuning import brittle
 
@@ -72,7 +76,7 @@ def tuned_gelu(width=8, **policy):
 
 def test_a_crash_costs_those_candidates_and_one_warning_and_is_remembered(misbehave, monkeypatch):
     children = misbehave("aborts wrong")
-    with pytest.warns(UserWarning, match="aborts crashed .*Aborted.*dislikes this input") as warned:
+    with pytest.warns(UserWarning, match=f"aborts crashed .*{ABORTED}.*dislikes this input") as warned:
         rows = [tuned_gelu(), tuned_gelu(16)]
     assert len(warned) == 1
     assert [row.backend for row in rows] == ["rocblas", "rocblas"]
@@ -132,6 +136,66 @@ def test_a_lack_of_memory_is_not_remembered(misbehave, fault):
         assert tuned_gelu().backend == "stock"
     forget_backends()
     assert gate.untested("rocblas", CPU)
+
+
+@pytest.mark.parametrize("fault", [pytest.param("headless", marks=on_windows_or_in_full), "needy"])
+@pytest.mark.filterwarnings("ignore:amdtune. tuning goes on without the rocblas")
+def test_a_fault_of_the_environment_holds_for_one_process(misbehave, fault):
+    children = misbehave(fault)
+    assert [tuned_gelu(width).backend for width in (8, 16)] == ["stock", "stock"]
+    assert children() == 1
+    misbehave("")
+    for _ in range(2):
+        forget_backends()
+        assert tuned_gelu().backend == "rocblas"
+    assert children() == 2
+
+
+def test_a_library_that_builds_is_tested_again_once_there_is_a_compiler(misbehave, monkeypatch):
+    monkeypatch.setattr(brittle, "BUILDS", True)
+    monkeypatch.setattr(gate.shutil, "which", lambda _: None)
+    pass_self_test((test := gate.untested("rocblas", CPU)).path, "rocblas", test.cases, "sound")
+    assert not gate.untested("rocblas", CPU)
+    monkeypatch.setattr(gate.shutil, "which", {"hipcc": "/opt/rocm/bin/hipcc"}.get)
+    forget_backends()
+    assert gate.untested("rocblas", CPU)
+
+
+@on_windows_or_in_full
+def test_the_automatic_test_outlasts_a_ctrl_c_that_the_program_survives(misbehave):
+    children = misbehave("waits")
+    code = """
+        import signal
+        from amdtune.tuning import worker
+        from amdtune.tuning.selftest import gate
+        from amdtune.kernels.chip import amd_chip
+        from tests.tuning import brittle
+        signal.signal(signal.SIGINT, lambda *_: print("caught", flush=True))
+        sys.modules["amdtune.backends.rocblas"], worker.STARTUP = brittle, sys.argv[1]
+        gate.chip_of = lambda device: amd_chip(device, "gfx950", 104)
+        (test := gate.untested("rocblas", x.device)).start()
+        while not test._done.wait(0.05):
+            pass
+        print(test.findings().failure)
+    """
+    process = start_python(code, worker.STARTUP, **OWN_TERMINAL)
+    while process.poll() is None and not children():
+        time.sleep(0.05)
+    press_ctrl_c(process)
+    assert process.stdout.readline() == "caught\n"
+    Path(os.environ["BRITTLE_STARTS"]).with_name("go on").touch()
+    assert process.communicate(timeout=120)[0] == "None\n"
+
+
+@pytest.mark.parametrize(
+    ("status", "ending", "is_its_fault"),
+    [(0xC0000005, "access violation", True), (0xC0000094, "exit status 0xc0000094", True), (0xC000013A, None, False)],
+)
+def test_windows_exit_statuses_are_told_apart(status, ending, is_its_fault):
+    ended = object.__new__(worker.Worker)
+    ended._process = types.SimpleNamespace(returncode=status)
+    assert ended.was_interrupted != is_its_fault
+    assert not ending or ended.ending == ending
 
 
 def test_a_slow_test_keeps_to_the_budget_and_its_candidates_join_later(held_test):

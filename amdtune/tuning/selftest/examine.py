@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 
 from amdtune.backends import Candidate, explain, own_kernels, registry
-from amdtune.backends.failures import is_out_of_memory
+from amdtune.backends.failures import blames_the_environment, is_out_of_memory
 from amdtune.backends.native import family_of
 from amdtune.cache import STOCK, Line, Trial, line_at, machine_of
 from amdtune.cache.attempts import Announce
@@ -32,9 +32,10 @@ from amdtune.tuning.race import Race
 from amdtune.tuning.samples import random_args
 from amdtune.tuning.selftest.findings import Findings, save
 from amdtune.tuning.stock import Stock
-from amdtune.tuning.worker import Progress
+from amdtune.tuning.worker import Progress, Setup
 
 STALL_SECONDS = 3600.0  # with no progress. One of aiter's modules can take most of that to build on a small host
+NO_SEARCH = {"MIOPEN_FIND_MODE": "FAST", "MIOPEN_FIND_ENFORCE": ""}  # stock runs on calls that are not the user's
 _QUICK_MEMBERS = 3  # of each family
 
 
@@ -60,6 +61,7 @@ def examine(
     quick: bool,
     timeout: float = STALL_SECONDS,
     modules: Sequence[str] = (),
+    detached: bool = False,
 ) -> None:
     """Add to the file at `path` until its findings cover these cases."""
     if Findings.read(path).cover(cases):
@@ -72,15 +74,14 @@ def examine(
     job = partial(_examine_case, path, backend, quick, names)
 
     def bury(epitaph: Line) -> None:
-        # hipBLASLt, for one, exits when it cannot allocate.
-        if is_out_of_memory(error := Interrupted(epitaph.trials[0].reason)):
-            raise error
+        if blames_the_environment(reason := epitaph.trials[0].reason):  # hipBLASLt exits when it cannot allocate
+            raise Interrupted(reason)
         save(path, epitaph)
 
-    with contextlib.closing(Pool(job, bury, [device], timeout, modules=modules, quiet=True)) as pool:
+    with contextlib.closing(Pool(job, bury, [device], timeout, modules=modules)) as pool:
         # In one batch, so that the worker finishes if this process ends. A build of aiter's that is cut short leaves
         # a lock that hangs every later one.
-        for _, state, message in pool.run([everything]):
+        for _, state, message in pool.run([everything], Setup(NO_SEARCH, quiet=True, detached=detached)):
             if state == "skipped":
                 raise Interrupted(message)
             if state is None and Findings.read(path).failure:
@@ -135,9 +136,9 @@ def _trials(
         sample = race.draw(call.args)
     except (RuntimeError, ValueError) as error:  # stock has no kernel for it here, so it is never tuned
         _raise_if_out_of_memory(error)
-        return []
+        return [Trial(STOCK, STOCK, reason=explain(error))]
     if not race.stock.may_run:
-        return []
+        return [race.stock.trial]
     announce(Trial(backend, ""))  # what fails now is no single family's fault, and ends the test
     try:
         candidates = _candidates(backend, call.op, args, quick, crashed)
@@ -178,9 +179,6 @@ def _prepare_process(backend: str, device: torch.device) -> None:
 
     # The cases are small, so that they are quick, and no candidate may decline them for that.
     own_kernels.LEAST_ELEMENTS = own_kernels.LEAST_MULTIPLY_ADDS = conv._MIN_WORK = gemm._MIN_WORK = 0
-    # Stock runs on every case, and MIOpen would search for each.
-    os.environ["MIOPEN_FIND_MODE"] = "FAST"
-    os.environ.pop("MIOPEN_FIND_ENFORCE", None)
     if _builds(backend) and sys.platform != "win32":
         os.nice(10)  # its compilers take every core for minutes, beside the user's own work
     torch.ones(1, device=device)  # a device that is full or taken fails here, where no candidate is to blame

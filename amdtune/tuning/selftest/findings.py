@@ -2,13 +2,14 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from amdtune.backends.failures import blames_the_environment
 from amdtune.backends.native import family_of
 from amdtune.cache import STOCK, Line, Trial
-from amdtune.cache.file import ResultsFile
+from amdtune.cache.file import ResultsFile, encode
 from amdtune.ops.cases import Case
 from amdtune.tuning.pool import ended_a_worker
 
@@ -34,8 +35,26 @@ def save(path: Path, line: Line) -> None:
         file.append([line])
 
 
+def forget_provisional(path: Path) -> None:
+    """So that those cases are run again."""
+    with ResultsFile(path).lock():
+        if any(map(_is_provisional, lines := _lines_in(path))):
+            path.write_bytes(b"".join(encode(line) for line in lines if not _is_provisional(line)))
+
+
+def _is_provisional(line: Line) -> bool:
+    return any(blames_the_environment(trial.reason) for trial in line.trials)
+
+
+def _lines_in(path: Path) -> list[Line]:
+    with contextlib.suppress(OSError, ValueError):
+        return [line for line in ResultsFile(path).read() if isinstance(line, Line)]
+    return []
+
+
 class Findings:
-    def __init__(self, lines: Iterable[Line]) -> None:
+    def __init__(self, lines: Sequence[Line]) -> None:
+        self.are_provisional = any(map(_is_provisional, lines))  # they hold only for the process that found them
         self.done: set[str] = set()  # cases, as text
         self.built: set[Path] = set()
         families: defaultdict[tuple[str, ...], list[Trial]] = defaultdict(list)
@@ -54,9 +73,7 @@ class Findings:
 
     @classmethod
     def read(cls, path: Path) -> "Findings":
-        with contextlib.suppress(OSError, ValueError):
-            return cls(line for line in ResultsFile(path).read() if isinstance(line, Line))
-        return cls([])
+        return cls(_lines_in(path))
 
     def new_builds(self, files: Iterable[Path]) -> list[Trial]:
         """What to save for those that are not on record yet."""

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import shutil
 import threading
 import time
 import warnings
@@ -18,12 +19,13 @@ from amdtune.folders import cache_folder
 from amdtune.kernels.chip import chip_of
 from amdtune.ops import Args
 from amdtune.tuning.selftest import examine
-from amdtune.tuning.selftest.findings import Findings
+from amdtune.tuning.selftest.findings import Findings, forget_provisional
 
 logger = logging.getLogger("amdtune")
 
 PATIENCE_SECONDS = 30.0  # from its start. A test that takes longer is building, and its candidates join later
 UNTESTED = "its self-test has not finished on this machine. Its candidates join when it has"
+_BUILD_TOOLS = ("c++", "hipcc", "ninja")
 
 
 @functools.cache
@@ -37,7 +39,9 @@ def _our_code() -> str:
 def _path_of(backend: str, version: str, device: torch.device) -> Path:
     chip = chip_of(device)
     identity = _our_code(), version, chip.arch, chip.cus, str(torch.__version__), torch.version.hip, torch.version.cuda
-    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    # A library's failed build does not say that a tool was missing.
+    tools = list(filter(shutil.which, _BUILD_TOOLS)) if registry.native(backend).BUILDS else []
+    digest = hashlib.sha256(repr((identity, tools)).encode()).hexdigest()[:16]
     return cache_folder() / "selftest" / f"{backend}-{digest}.jsonl"
 
 
@@ -55,7 +59,8 @@ class Gate:
         """None until a test has ended. The process that started it warns once of a crash."""
         if self._findings is None and self._deadline is None:
             so_far = Findings.read(self.path)
-            self._findings = so_far if so_far.cover(self.cases) and not self._has_lost_builds(so_far) else None
+            if so_far.cover(self.cases) and not (so_far.are_provisional or self._has_lost_builds(so_far)):
+                self._findings = so_far
         if self._findings and self._owes_warning:
             self._owes_warning = False
             if what := self._findings.failure or self._findings.crashes:
@@ -93,8 +98,9 @@ class Gate:
             with FileLock(f"{self.path}.test.lock"):  # the ranks of a job share one test
                 if self._has_lost_builds(Findings.read(self.path)):
                     self.path.unlink()
-                examine.examine(self.path, self.backend, self.device, self.cases, quick=True)
-            findings = Findings.read(self.path)
+                forget_provisional(self.path)
+                examine.examine(self.path, self.backend, self.device, self.cases, quick=True, detached=True)
+                findings = Findings.read(self.path)
         except (examine.Interrupted, OSError) as error:  # not on disk, so the next process tries again
             findings = Findings([])
             findings.failure = f"its self-test failed: {explain(error)}"
