@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,8 +43,8 @@ _probe: dict[int, int] = {}
 _probes, _probing = itertools.count(), threading.Lock()
 
 
-def _count_dict_changes() -> object:
-    """Versions come from one counter. Before Python 3.12 it counts for all dicts, and then for those asked about."""
+def _count_dict_changes() -> int:
+    """Versions come from one counter. From Python 3.12, it counts only for the dicts that were asked about."""
     with _probing:
         _probe[0] = probes = next(_probes)
         return dict_version(_probe) - probes
@@ -57,13 +58,18 @@ def _versions_share_a_counter() -> bool:
     return _count_dict_changes() != before
 
 
-# Its answer is the same twice only if no dict whose version was asked for has changed in between.
-count_dict_changes: Callable[[], object] = _count_dict_changes if _versions_share_a_counter() else object
+# Its answer is the same twice only if no dict whose version was asked for has changed in between. None is no answer.
+count_dict_changes: Callable[[], int | None] = (
+    _count_dict_changes if sys.version_info >= (3, 12) and _versions_share_a_counter() else lambda: None
+)
 
 
 def may_fill_unseen(holder: dict[Any, Any]) -> bool:
-    """From Python 3.12, an `update` that copies a whole dict into an empty one leaves the version as it is."""
-    return sys.version_info >= (3, 12) and not dict.__len__(holder)
+    """From Python 3.12, an `update` that copies a whole dict into an empty one leaves the version as it is.
+
+    An OrderedDict takes the items one by one.
+    """
+    return sys.version_info >= (3, 12) and not dict.__len__(holder) and not issubclass(type(holder), OrderedDict)
 
 
 def class_dict(kind: type) -> dict[str, Any]:

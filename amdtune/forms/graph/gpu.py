@@ -11,6 +11,7 @@ import torch
 
 from amdtune import _private
 from amdtune.backends import explain
+from amdtune.tuning import memory
 
 capturing = threading.Lock()  # one capture at a time in a process
 _undestroyed: list[Any] = []  # destroying a graph would ruin a capture, and the garbage collector may run at any time
@@ -52,13 +53,11 @@ class Gpu:
 
     def make_room(self) -> int:
         """The bytes that a graph could take. It cannot use the allocator's cache, so a large one is emptied."""
-        if self._free_memory() < self.reserved_memory() - torch.cuda.memory_allocated(self.device):
+        cached = self.reserved_memory() - torch.cuda.memory_allocated(self.device)
+        if memory.free(self.device) < 2 * cached:
             torch.cuda.empty_cache()
-        return self._free_memory()
-
-    def _free_memory(self) -> int:
-        free, total = torch.cuda.mem_get_info(self.device)
-        return min(free, int(total * torch.cuda.get_per_process_memory_fraction(self.device)) - self.reserved_memory())
+            cached = self.reserved_memory() - torch.cuda.memory_allocated(self.device)
+        return int(memory.free(self.device)) - cached
 
     @functools.cached_property
     def side_stream(self) -> Any:

@@ -10,72 +10,12 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from amdtune import _private
+from amdtune.forms.graph.facts import ROOTS, Fact, Node, find_again, holds, same_value
 
-
-class Step(NamedTuple):
-    """`read(source, *args)`"""
-
-    source: "Node"
-    read: Callable[..., Any]
-    args: tuple[Any, ...] = ()
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    """How to find an object again: it is held, weakly referred to, or a step away."""
-
-    name: str  # for the report
-    held: Any = None
-    reference: Callable[[], Any] | None = None
-    step: Step | None = None
-    depth: int = 0  # in steps
-
-
-ROOTS = Node("an argument")  # the list of the function and its arguments
 _DEPTH = operator.attrgetter("depth")
-
-
-class Fact(NamedTuple):
-    step: Step
-    expected: Any  # a Node, which the step must lead to, or an immutable value
-    name: str
-    versioned: bool = False  # it holds for as long as its source, a dict, keeps its version
-
-
-def same_value(a: Any, b: Any) -> bool:
-    """Stricter than `==`: 1 is not 1.0, and 0.0 is not -0.0."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, tuple):
-        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same_value, a, b)))
-    return repr(a) == repr(b) if isinstance(a, (float, complex)) else bool(a == b)
-
-
-def first_broken(facts: Iterable[Fact], roots: list[Any]) -> Fact | None:
-    find = functools.partial(_find, found={ROOTS: roots})
-    return next((fact for fact in facts if not _holds(fact, find)), None)
-
-
-def _find(node: Node, found: dict[Node, Any]) -> Any:
-    if node not in found:
-        if step := node.step:
-            found[node] = step.read(_find(step.source, found), *step.args)
-        else:
-            found[node] = node.reference() if node.reference else node.held
-    return found[node]
-
-
-def _holds(fact: Fact, find: Callable[[Node], Any]) -> bool:
-    (source, read, args), expected = fact.step, fact.expected
-    try:
-        value = read(find(source), *args)
-        return value is find(expected) if type(expected) is Node else same_value(value, expected)
-    except Exception:  # the way there is gone
-        return False
 
 
 def _picker(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -116,27 +56,55 @@ class _Search:
             objects += map(read, sources(objects), *columns)
 
 
+class _Instances:
+    """Objects that have a dict of attributes, such as modules. They are most of a state, and get few passes."""
+
+    def __init__(self, dicts: Iterable[Node], places: dict[Node, int]) -> None:
+        pairs = [(node, step.source) for node in dicts if (step := node.step) and step[1:] == (getattr, ("__dict__",))]
+        self.owners = {owner: node for node, owner in pairs if owner.reference}
+        places.update(zip((*self.owners, *self.owners.values()), itertools.count(len(places))))
+        self._references = [owner.reference for owner in self.owners if owner.reference]
+        self._classes = [type(reference()) for reference in self._references]
+
+    def extend(self, objects: list[Any]) -> list[Any] | None:
+        """Returns their dicts, unless one of them has changed its class."""
+        instances = [reference() for reference in self._references]
+        if list(map(type, instances)) != self._classes:
+            return None
+        dicts = list(map(vars, instances))
+        objects += instances
+        objects += dicts
+        return dicts
+
+
 class Guard:
     def __init__(self, facts: Sequence[Fact], roots: list[Any]) -> None:
         """The facts hold now."""
+        find = functools.partial(find_again, found={ROOTS: roots})
         by_dict: defaultdict[Node, list[Fact]] = defaultdict(list)
-        identities: list[Fact] = []
-        values: list[Fact] = []
+        others: list[Fact] = []
         for fact in facts:
-            others = identities if type(fact.expected) is Node else values
-            (by_dict[fact.step.source] if fact.versioned else others).append(fact)
+            is_versioned = fact.versioned and not _keeps_changing(find(fact.step.source))
+            (by_dict[fact.step.source] if is_versioned else others).append(fact)
         self._by_dict = {node: facts for node, facts in by_dict.items() if node.held is None or node.held}
-        self._must_stay_empty = [node.held for node in by_dict if node not in self._by_dict]
+        self._empty = [node.held for node in by_dict if node not in self._by_dict]  # most of a module's dicts are
+        self._unwatched = list(filter(_private.may_fill_unseen, self._empty))
+        for holder in self._empty:
+            _private.dict_version(holder)  # from now on, its changes are counted
 
-        # While no dict has changed, one can only have been replaced where it is not an item of another.
-        loose = [node for node in self._by_dict if node.step and node.step.read is not dict.get]
-        attributes = [node for node in loose if node.step and node.step.args == ("__dict__",)]
-        loose = list(set(loose).difference(attributes))
-        found = {ROOTS: roots}
-        were_empty = [node for node in self._by_dict if _private.may_fill_unseen(_find(node, found))]
-        sources = [fact.step.source for fact in (*identities, *values)]
         self._places = places = {ROOTS: 0}
-        self._first = _Search([*sources, *(f.expected for f in identities), *loose, *attributes, *were_empty], places)
+        self._instances = _Instances(self._by_dict, places)
+        others = [
+            fact for fact in others if not (fact.step.read is type and fact.step.source in self._instances.owners)
+        ]
+        identities = [fact for fact in others if type(fact.expected) is Node]
+        values = [fact for fact in others if type(fact.expected) is not Node]
+        # While no dict has changed, one can only have been replaced where it is not an item of another.
+        stepped = {node: node.step for node in self._by_dict if node.step and node not in places}
+        loose = [node for node, step in stepped.items() if step.read is not dict.get or step.source not in by_dict]
+        were_empty = [node for node in self._by_dict if _private.may_fill_unseen(find(node))]
+        sources = [fact.step.source for fact in others]
+        self._first = _Search([*sources, *(fact.expected for fact in identities), *loose, *were_empty], places)
         self._second = _Search(self._by_dict, places)
 
         def picker(nodes: Iterable[Node]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -146,32 +114,33 @@ class Guard:
         self._identities, self._values = (list(_batches(each, places)) for each in groups)
         self._expected_objects = picker(fact.expected for group in groups[0] for fact in group)
         self._expected_values = [fact.expected for group in groups[1] for fact in group]
-        self._dicts, self._loose, self._attributes = picker(self._by_dict), picker(loose), picker(attributes)
-        self._were_empty, self._empty = were_empty, picker(were_empty)
-
-        objects = [roots]
-        self._first.extend(objects)
-        self._second.extend(objects)
-        self._versions = list(map(_private.dict_version, self._dicts(objects)))
-        self._last_seen: tuple[object, list[int]] = None, []
+        self._dicts, self._loose = picker(self._by_dict), picker(loose)
+        self._were_empty, self._refilled = were_empty, picker(were_empty)
+        self._versions = [_private.dict_version(find(node)) for node in self._by_dict]
+        self._last_seen: list[int] = []
 
     def holds(self, roots: list[Any]) -> bool:
         changes, objects = _private.count_dict_changes(), [roots]
         try:
-            self._first.extend(objects)
-            if any(self._must_stay_empty) or not self._other_facts_hold(objects):
+            if (attributes := self._instances.extend(objects)) is None or any(self._unwatched):
                 return False
-            marks = [*map(id, self._attributes(objects)), *map(_private.dict_version, self._loose(objects))]
-            filled = list(itertools.compress(self._were_empty, self._empty(objects)))
-            if (changes, marks) == self._last_seen and not filled:
-                return True
+            self._first.extend(objects)
+            if not self._other_facts_hold(objects):
+                return False
+            filled, seen = list(itertools.compress(self._were_empty, self._refilled(objects))), []
+            if changes is not None:
+                seen = [changes, *map(id, attributes), *map(_private.dict_version, self._loose(objects))]
+                if seen == self._last_seen and not filled:
+                    return True
+            if any(self._empty):
+                return False
             self._second.extend(objects)
             versions = list(map(_private.dict_version, self._dicts(objects)))
         except Exception:  # the way to an object is gone
             return False
         if (versions != self._versions or filled) and not self._dicts_hold(objects, versions, filled):
             return False
-        self._versions, self._last_seen = versions, (changes, marks)
+        self._versions, self._last_seen = versions, seen
         return True
 
     def _other_facts_hold(self, objects: list[Any]) -> bool:
@@ -192,10 +161,15 @@ class Guard:
         """A dict may have changed where the call does not look, or have changed back."""
 
         def find(node: Node) -> Any:
-            return objects[self._places[node]] if node.step else _find(node, {})
+            return objects[self._places[node]] if node.step else find_again(node, {})
 
         changed = itertools.compress(self._by_dict, map(operator.ne, versions, self._versions))
-        return all(_holds(fact, find) for node in (*changed, *filled) for fact in self._by_dict[node])
+        return all(holds(fact, find) for node in (*changed, *filled) for fact in self._by_dict[node])
+
+
+def _keeps_changing(holder: Any) -> bool:
+    """A script's own variables do, in its loop. With their version counted, every dict would be looked at each time."""
+    return dict.get(holder, "__name__") == "__main__"
 
 
 def _with_sources(nodes: Iterable[Node]) -> list[Node]:

@@ -57,6 +57,11 @@ def _module_of_method(kind: type, name: str) -> str:
     return next((base for base in reversed(kind.__mro__) if name in vars(base)), kind).__module__
 
 
+def is_a(value: Any, kinds: Any) -> bool:
+    """`isinstance` may run the object's own code."""
+    return issubclass(type(value), kinds)
+
+
 def is_value(value: Any) -> bool:
     """Whether it can never change, and keeps nothing of the program's alive."""
     kind = type(value)

@@ -97,6 +97,23 @@ def global_of_another_module():
 
 
 @setting
+def dict_among_a_scripts_variables():
+    script = module_from("__name__ = '__main__'\nOPTIONS = {'scale': 1.0}\ndef read(): return OPTIONS['scale']")
+    return script.read, lambda new: setattr(script, "OPTIONS", {"scale": new})
+
+
+@setting
+def buffers_of_a_module_that_had_none():
+    module = nn.Module()
+
+    def write(new):
+        module._buffers.clear()
+        module._buffers.update({"scale": torch.full((), new, device=DEVICE)})
+
+    return lambda: getattr(module, "scale", 1.0), write
+
+
+@setting
 def global_by_a_computed_name():
     module = module_from("SCALE_0 = 1.0\ndef read(i=0): return globals()[f'SCALE_{i}']")
     return module.read, functools.partial(setattr, module, "SCALE_0")
@@ -333,9 +350,12 @@ def test_a_changed_setting_is_noticed_and_the_graph_comes_back(name):
         assert replays, verdict(function)
 
 
-@pytest.mark.parametrize("name", ["dict_replaced_in_a_list", "all_attributes_replaced", "swapped_class", "slot"])
+@pytest.mark.parametrize(
+    "name",
+    ["dict_replaced_in_a_list", "dict_among_a_scripts_variables", "all_attributes_replaced", "swapped_class", "slot"],
+)
 def test_what_changes_no_dict_is_noticed_while_the_dicts_are_skipped(name, monkeypatch):
-    """Before Python 3.12, some dict has always changed."""
+    """Before Python 3.12, none ever is."""
     monkeypatch.setattr(_private, "count_dict_changes", lambda: 0)
     read, write = SETTINGS[name]()
     function, x = graphed(lambda x: x * read()), randn(4)
