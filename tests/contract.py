@@ -11,7 +11,7 @@ from amdtune.tuning.watch import Watch
 def has_triton_kernel(case):
     if case.op.startswith("conv_transpose"):
         return case.name not in ("gaps_between", "uneven")
-    return "backward" not in case.op and case.op != "int_mm"
+    return not case.op.startswith(("conv_backward", "attention_backward", "int_mm"))
 
 
 def sample_of(case, device):
@@ -20,11 +20,11 @@ def sample_of(case, device):
 
 def verify(candidate, op, sample):
     """Run a candidate that accepts the sample. Raises WrongResult, or whatever the candidate raises."""
-    kernel = conformed(candidate.build(sample.result, *sample.args), sample.result)
+    kernel = conformed(built := candidate.build(sample.result, *sample.args), sample.result)
     sample.poison_free_memory()
     with Watch():
         out = kernel(*sample.args)
-    trial = Trial(*candidate.identity, checks=(sample.check(out),))
+    trial = Trial(*candidate.identity, checks=(sample.check(out), *sample.check_statistics(OPS[op], built)))
     if not is_accurate(trial, [default_tolerance(describe(OPS[op], sample.args), sample.result)]):
         raise WrongResult(f"its error of {trial.error:.2g} is out of tolerance")
     return trial

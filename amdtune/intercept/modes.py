@@ -19,10 +19,11 @@ from amdtune.intercept.callers import drops_other_results
 from amdtune.intercept.recognise import can_be_guarded
 from amdtune.intercept.resolve import resolve
 from amdtune.intercept.stay import CURRENT, Stay, first_open
-from amdtune.ops import SPELLINGS, Spelling, attention_backward
+from amdtune.ops import SPELLINGS, Spelling
 from amdtune.ops.base import SPELLINGS_BY_ID
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
 from amdtune.ops.einsum import contraction
+from amdtune.ops.training import STEPS, Step
 from amdtune.tuning.idle import PROGRAM
 
 _NO_KWARGS: dict[str, Any] = {}
@@ -144,8 +145,8 @@ class DispatchMode(_private.QuietDispatchMode):
                 return _private.decompose(func, *args, **kwargs)
         spelling = SPELLINGS_BY_ID.get(id(func))
         if spelling is None:
-            if (bind := attention_backward.BINDERS.get(id(func))) and (call := bind(*args, **kwargs)):
-                return _attention_backward(stay, call, functools.partial(func, *args, **kwargs))
+            if bind := STEPS.get(id(func)):
+                return _training_step(stay, bind(*args, **kwargs), functools.partial(func, *args, **kwargs))
             return _conv_backward(stay, *args) if func is _CONV_BACKWARD else func(*args, **kwargs)
         if spelling.inside is None:
             return route_call(stay, spelling, func, args, kwargs)
@@ -169,11 +170,11 @@ def _conv_backward(stay: Stay, *args: Any) -> Any:
     return *gradients, grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None
 
 
-def _attention_backward(stay: Stay, call: attention_backward.Backward, stock: Callable[[], Any]) -> Any:
-    """Stock's operator runs as it was called. Only a winner's result has to be taken apart."""
-    spelling = SPELLINGS[attention_backward.ATTENTION_BACKWARD.stock]
-    out = route_call(stay, spelling, lambda *_: stock(), call, _NO_KWARGS)
-    return out if isinstance(out, tuple) else call.split(out)
+def _training_step(stay: Stay, step: Step, stock: Callable[[], Any]) -> tuple[Any, ...]:
+    """Stock's operator runs as it was called, and its results come back in a list. A winner's must be unpacked."""
+    kwargs = {"obstacle": step.obstacle} if step.obstacle else _NO_KWARGS
+    out = route_call(stay, SPELLINGS[step.op.stock], lambda *_, **__: list(stock()), step.args, kwargs)
+    return tuple(out if isinstance(out, list) else step.unpack(out))
 
 
 def _with_blanks(out: torch.Tensor, func: Any) -> tuple[Any, ...]:

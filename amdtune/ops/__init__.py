@@ -12,6 +12,7 @@ from amdtune.ops import (
     grouped_mm,
     int_mm,
     norm,
+    norm_backward,
     resample,
     scaled_mm,
 )
@@ -57,6 +58,7 @@ __all__ = [
     "int_mm",
     "key_of",
     "norm",
+    "norm_backward",
     "obstacle_to",
     "resample",
     "scaled_mm",

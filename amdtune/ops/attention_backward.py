@@ -2,13 +2,13 @@
 
 attention_backward(grad_output, query, key, value, out, logsumexp, attn_mask, is_causal, scale, kernel)
 
-`kernel` is "flash" or "efficient". An op has one result, so the three gradients lie side by side, in one row for
-each head of the keys.
+`kernel` is "flash", "efficient" or "cudnn". An op has one result, so the three gradients lie side by side, in one row
+for each head of the keys.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +17,14 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.ops import switches
 from amdtune.ops.attention import ATTENTION, scale_of
-from amdtune.ops.base import Bound, Cases, Op, spells, wide_dtype
+from amdtune.ops.base import Cases, wide_dtype
 from amdtune.ops.cases import spec
 from amdtune.ops.family import Kin
 from amdtune.ops.pieces import Piece, Share, cut
+from amdtune.ops.training import Step, TrainingOp, steps
 
 _SCORES_AT_ONCE = 2**23
+_PACKED = "its sequences are packed"
 _BY_POSITION = (0, 2, 1, 3)  # the order in which the fused kernels store their results
 
 
@@ -55,7 +57,7 @@ class Backward(NamedTuple):
         """As stock's operator returns them."""
         gradients = []
         for part, like in zip(joined.split_with_sizes(self.widths, -1), self[1:4], strict=True):
-            like_input = like.is_cuda and self.kernel == "flash"
+            like_input = like.is_cuda and self.kernel != "efficient"
             out = torch.empty_like(like) if like_input else like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
             by_group = out.unflatten(1, (joined.shape[1], -1))
             by_group.copy_(part.view(by_group.shape))
@@ -95,6 +97,8 @@ def _forward(kernel: str, query: Tensor, key: Tensor, value: Tensor, mask: Any, 
         return _private.cpu_flash_attention(query, key, value, 0.0, causal, attn_mask=mask, scale=scale)
     if kernel == "flash":
         return _private.flash_attention(query, key, value, 0.0, causal, scale=scale)
+    if kernel == "cudnn":
+        return _private.cudnn_attention(query, key, value, mask, True, 0.0, causal, scale=scale)
     mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
     return _private.efficient_attention(query, key, value, mask, True, 0.0, causal, scale=scale)
 
@@ -103,7 +107,7 @@ def _forward(kernel: str, query: Tensor, key: Tensor, value: Tensor, mask: Any, 
 def _idle_random_state(kernel: str, dtype: torch.dtype, device: torch.device) -> Any:
     """What the forward pass hands to backward without dropout. Its form varies with the build."""
     head = torch.zeros(1, 1, 32, 64, dtype=dtype, device=device)
-    return _forward(kernel, head, head, head, None, False, None)[slice(6, 8) if kernel == "flash" else slice(2, 4)]
+    return _forward(kernel, head, head, head, None, False, None)[slice(2, 4) if kernel == "efficient" else slice(6, 8)]
 
 
 def _stock(*args: Any) -> Tensor:
@@ -113,8 +117,12 @@ def _stock(*args: Any) -> Tensor:
             _private.cpu_flash_backward(*call[:6], 0.0, call.causal, attn_mask=call.mask, scale=call.scale)
         )
     state = _idle_random_state(call.kernel, call.query.dtype, call.query.device)
+    lengths = None, None, call.query.shape[2], call.key.shape[2]
+    if call.kernel == "cudnn":
+        return call.joined(
+            _private.cudnn_backward(*call[:6], *state, call.mask, *lengths, 0.0, call.causal, scale=call.scale)
+        )
     if call.kernel == "flash":
-        lengths = None, None, call.query.shape[2], call.key.shape[2]
         return call.joined(_private.flash_backward(*call[:6], *lengths, 0.0, call.causal, *state, scale=call.scale))
     options = 0.0, [True, True, True, False], call.causal
     return call.joined(
@@ -122,10 +130,9 @@ def _stock(*args: Any) -> Tensor:
     )
 
 
-class AttentionBackward(Op):
+class AttentionBackward(TrainingOp):
     may_return_a_slice = True
     fp32_rtol = 2e-5
-    stock_stands_in = True
 
     def reference(self, *args: Any) -> Tensor:
         return Backward(*args).in_chunks(wide_dtype(args[0]))
@@ -174,28 +181,33 @@ class AttentionBackward(Op):
 
 
 ATTENTION_BACKWARD = AttentionBackward("attention_backward", _stock)
-spells(_stock)(lambda *args: Bound(ATTENTION_BACKWARD, args))
 
 
-def _cpu_flash(*args: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Backward | None:
+def _step(args: Sequence[Any], dropout_p: float, obstacle: str | None = None) -> Step:
+    call = Backward._make(args)
+    return Step(ATTENTION_BACKWARD, call, call.split, "dropout draws random numbers" if dropout_p else obstacle)
+
+
+@steps(_private.cpu_flash_backward)
+def _cpu_flash(*args: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Step:
     dropout_p, causal = args[6:]
-    return None if dropout_p else Backward._make((*args[:6], attn_mask, causal, scale, "flash"))
+    return _step((*args[:6], attn_mask, causal, scale, "flash"), dropout_p)
 
 
-def _flash(*args: Any, scale: float | None = None) -> Backward | None:
+@steps(_private.flash_backward)
+def _flash(*args: Any, scale: float | None = None) -> Step:
     lengths, _, _, _, dropout_p, causal = args[6:12]
-    return None if dropout_p or lengths is not None else Backward._make((*args[:6], None, causal, scale, "flash"))
+    return _step((*args[:6], None, causal, scale, "flash"), dropout_p, None if lengths is None else _PACKED)
 
 
-def _efficient(*args: Any, scale: float | None = None) -> Backward | None:
+@steps(_private.efficient_backward)
+def _efficient(*args: Any, scale: float | None = None) -> Step:
     mask, out, logsumexp, _, _, dropout_p, wanted, *causal = args[4:]
-    call = Backward._make((*args[:4], out, logsumexp, mask, any(causal), scale, "efficient"))
-    return None if dropout_p or wanted[3] else call
+    obstacle = "the mask needs a gradient" if wanted[3] else None
+    return _step((*args[:4], out, logsumexp, mask, any(causal), scale, "efficient"), dropout_p, obstacle)
 
 
-# By the id of an operator. None is for a call with dropout, packed sequences, or a mask that needs a gradient.
-BINDERS: dict[int, Callable[..., Backward | None]] = {
-    id(_private.cpu_flash_backward): _cpu_flash,
-    id(_private.flash_backward): _flash,
-    id(_private.efficient_backward): _efficient,
-}
+@steps(_private.cudnn_backward)
+def _cudnn(*args: Any, scale: float | None = None) -> Step:
+    mask, lengths, _, _, _, dropout_p, causal = args[8:]
+    return _step((*args[:6], mask, causal, scale, "cudnn"), dropout_p, None if lengths is None else _PACKED)

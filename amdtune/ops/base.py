@@ -99,6 +99,10 @@ class Op:
     def switches(self, device_type: str, dtype: torch.dtype) -> list[Switch]:
         return []
 
+    def wants_statistics(self, *args: Any) -> bool:
+        """Whether they are results that these arguments ask for. A race then checks a candidate's own."""
+        return False
+
     def flows_channels_last(self, *args: Any) -> bool:
         """Whether `keep_strides=False` wants this call's result in channels-last."""
         return False
@@ -179,6 +183,7 @@ def switched(switches: Iterable[Switch]) -> tuple[tuple[str, bool | str], ...]:
 def describe(op: Op, args: Args, keep_strides: bool = True, statistics: bool = False) -> Call:
     device_type, flows = args[0].device.type, not keep_strides and op.flows_channels_last(*args)
     changed = switched(switches_of(op, device_type, args[0].dtype))
+    statistics = statistics or op.wants_statistics(*args)
     return Call(op.name, device_type, tuple(map(describe_arg, args)), changed, flows and not statistics, statistics)
 
 

@@ -165,13 +165,16 @@ class Race:
         with Watch(peak := memory.Peak(self.device)):
             out = kernel(*sample.args)
         workspace, check = max(0, peak.read() - sample.result.nbytes), sample.check(out)
+        others = sample.check_statistics(self.op, kernel)
         deterministic = torch.are_deterministic_algorithms_enabled()
         if deterministic and not torch.allclose(out.clone(), kernel(*sample.args), rtol=0, atol=0, equal_nan=True):
             raise WrongResult("its results vary, and deterministic mode is on")
         storage = weakref.ref(out.untyped_storage())
         del out
         reuses = storage() is not None  # it keeps that memory, or it is an input's
-        return Trial(*candidate.identity, checks=(check,), reuses_result=reuses, workspace=workspace, blind=True)
+        return Trial(
+            *candidate.identity, checks=(check, *others), reuses_result=reuses, workspace=workspace, blind=True
+        )
 
     def finalists(self) -> list[Runner]:
         """Those that stock or an accurate rival does not clearly beat."""

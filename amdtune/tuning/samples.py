@@ -119,6 +119,19 @@ class Sample:
             raise WrongResult("its result has NaN or infinity where the reference has none")
         return Check(*(float(f"{value:.4g}") for value in (error, self.scale, self.stock_error)))
 
+    def check_statistics(self, op: Op, kernel: Kernel) -> list[Check]:
+        """Those that are results in their own right, such as a weight's gradient, if the kernel computes them."""
+        if not (op.statistics and op.wants_statistics(*self.args) and hasattr(kernel, "with_statistics")):
+            return []
+        results, checks = kernel.with_statistics(*self.args), []
+        self.check(results[0])
+        for out, right in zip(results[1:], op.statistics(*self.args), strict=True):
+            error = float((out - right).abs().max()) if out.shape == right.shape else math.nan
+            if not math.isfinite(error):
+                raise WrongResult("one of its other results has the wrong shape, NaN or infinity")
+            checks.append(Check(float(f"{error:.4g}"), float(f"{right.abs().max():.4g}"), 0.0))
+        return checks
+
     def restore(self) -> bool:
         """Undo what a candidate did to its inputs. Returns whether it did anything."""
         if self._layouts() == self._specs and all(map(torch.equal, _checksums(self.args), self._sums)):

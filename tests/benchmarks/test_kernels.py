@@ -87,6 +87,15 @@ def streaming_cases():
             ("", "hip", x),
         ]:
             yield f"group_norm {list(shape)}{name}", backend, (layout, 32, parameter, parameter, 1e-6), 3 * x.nbytes
+    for name, x in [("", image := spec(T, 1, 128, 1024, 1024)), (" channels-last", channels_last(image))]:
+        specs = x, x, *[spec(T, 1, 32)] * 2, parameter, True, 32
+        yield f"group_norm_backward {list(x.shape)}{name}", "triton", specs, 5 * x.nbytes
+    for name, x in [("", image := spec(T, 64, 256, 56, 56)), (" channels-last", channels_last(image))]:
+        specs = x, x, *[spec("float32", 256)] * 3, True, "native"
+        yield f"batch_norm_backward {list(x.shape)}{name}", "triton", specs, 5 * x.nbytes
+    x, sums = spec(T, 16384, 4096), spec("float32", 16384, 1)
+    for op, mean in [("layer_norm_backward", sums), ("rms_norm_backward", None)]:
+        yield f"{op} {list(x.shape)}", "triton", (x, x, mean, sums, spec(T, 4096), True, (4096,)), 3 * x.nbytes
     rows, parameter, gates = spec(T, 8192, 4096), spec(T, 4096), spec(T, 8192, 2 * 14336)
     yield "layer_norm [8192, 4096]", "triton", (rows, (4096,), parameter, parameter, 1e-5), 2 * rows.nbytes
     for backend in ("triton", "hip"):

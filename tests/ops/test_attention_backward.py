@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import amdtune
 from amdtune import _private
-from amdtune.ops import attention_backward
+from amdtune.ops import attention_backward, training
 
 FORMS = {
     "plain": (40, {}),
@@ -44,16 +44,16 @@ def test_the_gradients_are_stocks(fakes, however_small, monkeypatch, device, for
     assert [row.backend for row in scope.report().rows] == [winner] * 2
 
 
-@pytest.mark.parametrize("operator", [_private.flash_backward, _private.efficient_backward], ids=str)
-def test_the_gpus_operators_are_read_and_called_by_their_schemas(operator):
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_the_gpus_operators_are_read_and_called_by_their_schemas(kernel):
     """On meta tensors, which check the arguments and give results of the right shapes."""
-    kernel = "flash" if operator is _private.flash_backward else "efficient"
+    operator = getattr(_private, f"{kernel}_backward").default
     query, key, value = (torch.empty(2, 4, 32, 16, dtype=torch.float16, device="meta") for _ in range(3))
     out, sums = attention_backward._forward(kernel, query, key, value, None, True, 0.5)[:2]
     given = {"query": query, "key": key, "value": value, "out": out, "logsumexp": sums, "is_causal": True}
     given |= {"grad_out": (grad := out.clone()), "grad_out_": grad, "grad_input_mask": [True] * 3 + [False]}
     args = [given.get(each.name) for each in _private.schema_of(operator).arguments if not each.kwarg_only]
-    call = attention_backward.BINDERS[id(operator)](*args, scale=0.5)
+    call = training.STEPS[id(operator)](*args, scale=0.5).args
     assert list(map(id, call[:6])) == list(map(id, (grad, query, key, value, out, sums)))
     assert call[6:] == (None, True, 0.5, kernel)
     assert attention_backward.ATTENTION_BACKWARD.stock(*call).shape == (2, 4, 3 * math.prod(query.shape[2:]))

@@ -1,6 +1,7 @@
 """PyTorch's own samples and error inputs, and generated views, with each candidate in turn forced to win."""
 
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import amdtune
-from amdtune import choice
+from amdtune import _private, choice
 from amdtune.intercept import routes
 from amdtune.tuning import race, timing
 
@@ -95,6 +96,22 @@ def test_opinfo_samples(opinfos, each_winner, fakes, monkeypatch, name, dtype, d
             with torch.no_grad():
                 served += each_winner(lambda s=sample: info.op(s.input, *s.args, **s.kwargs), intercept)
     assert served or name.endswith(("nearest", "constant", "replicate"))
+
+
+@pytest.mark.parametrize("name", ["group_norm", "layer_norm", "rms_norm", "batch_norm"])
+def test_gradients_of_opinfo_samples(opinfos, each_winner, fakes, monkeypatch, name, device):
+    if name == "rms_norm" and not (ON_GPU and _private.fused_rms_norm_backward):
+        pytest.skip("stock writes it out in pointwise ops")
+    monkeypatch.setattr(timing, "timer_for", lambda *_: lambda run: timing.Timing(1, 1))
+    info, served = opinfos[f"nn.functional.{name}"], 0
+    fakes.add(f"{name}_backward")
+    for sample in info.sample_inputs(device, torch.float32, requires_grad=True):
+        leaves = [t for t in (sample.input, *sample.args, *sample.kwargs.values()) if getattr(t, "requires_grad", 0)]
+        out = info.op(sample.input, *sample.args, **sample.kwargs)
+        backward = partial(torch.autograd.grad, out, leaves, torch.randn_like(out), True, materialize_grads=True)
+        if out.numel():
+            served += each_winner(lambda run=backward: torch.cat([each.flatten() for each in run()]), "dispatch")
+    assert served
 
 
 @pytest.mark.parametrize("name", OPINFOS)

@@ -10,6 +10,7 @@ from torch import Tensor
 from amdtune.backends.torch.routes import streaming_route
 from amdtune.ops.channel_norm import BATCH_NORM_TRAINING, INSTANCE_NORM, moments, update_running_statistics
 from amdtune.ops.norm import NORMALIZE
+from amdtune.ops.norm_backward import BATCH_NORM_BACKWARD, Operands, native_batch_norm_gradients
 
 
 class _WithStatistics:
@@ -65,6 +66,14 @@ def _one_sample(*args: Any) -> Tensor:
 def _native_batch_norm(*args: Any) -> Any:
     x, running_mean, running_var, weight, bias, momentum, eps = args
     return torch.native_batch_norm(x, weight, bias, running_mean, running_var, True, momentum, eps)
+
+
+@streaming_route(
+    BATCH_NORM_BACKWARD, "without_dnn", lambda *args: None if args[-1] == "library" else "stock runs this kernel"
+)
+@_WithStatistics
+def _native_batch_norm_backward(*args: Any) -> Any:
+    return native_batch_norm_gradients(Operands(*args))
 
 
 @streaming_route(BATCH_NORM_TRAINING, "by_moments", lambda *_: None)

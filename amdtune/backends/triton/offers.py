@@ -27,6 +27,7 @@ from amdtune.kernels.triton import (
     gemm,
     grouped,
     library_conv,
+    norm_backward,
     normalize,
     resample,
     row_norm,
@@ -260,6 +261,12 @@ _OFFERS: dict[str, list[Offer]] = {
         ),
     ],
     "rms_norm": [_row_norm_offer(row_norm.RmsNorm)],
+    **{
+        f"{norm}_norm_backward": [
+            Offer("sums", [norm_backward], kernel.refusal, kernel.schedules, kernel, kernel.nearby_schedules)
+        ]
+        for norm, kernel in norm_backward.KERNELS.items()
+    },
     "normalize": [Offer("vectors", [normalize], normalize.refusal, normalize.schedules, normalize.Normalize)],
     "gelu": [_activation_offer(lambda approximate: "gelu_tanh" if approximate == "tanh" else "gelu")],
     "silu": [_activation_offer(lambda _: "silu")],

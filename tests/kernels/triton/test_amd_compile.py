@@ -47,6 +47,10 @@ def model_calls(t):
     yield Case("scaled_dot_product_attention", "decode", (query, cache, cache, None, 0.0, False, None, True))
     yield Case("group_norm", "vae", (image, 32, vector, vector, 1e-6))
     yield Case("layer_norm", "wide", (rows, (4096,), spec(t, 4096), spec(t, 4096), 1e-6))
+    groups, sums = spec(t, 1, 32), spec("float32", 4096, 1)
+    for name, x in [("planar", image), ("last", channels_last(image))]:
+        yield Case("group_norm_backward", name, (x, x, groups, groups, vector, True, 32))
+    yield Case("layer_norm_backward", "wide", (rows, rows, sums, sums, spec(t, 4096), True, (4096,)))
     yield Case("normalize", "planar", (spec(t, 1, 96, 4, 480, 832), 1, 1e-12))
     yield Case("normalize", "last", (video, 1, 1e-12))
     yield Case("upsample_bilinear", "planar", (image, (512, 512), False, None, None))
