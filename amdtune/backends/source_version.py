@@ -17,7 +17,7 @@ _AS_RELEASED = {
     "hip/kernels.hip": "990ed4d2",
     "hip/plans.py": "c8880a85",
     "hip/runtime.py": "0110fcda",
-    "libraries.py": "6fc5a394",
+    "libraries.py": "ce359dd6",
     "once.py": "5727f45e",
     "triton/activation.py": "ff44ced3",
     "triton/attention.py": "4a2e97fc",
