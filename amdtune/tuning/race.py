@@ -35,6 +35,7 @@ _CLEAR_LOSS = 1.3  # times a rival's cost: such a candidate is no finalist
 _CLEAR_WIN = 2.0  # so far ahead of stock that it needs no final against it
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
 _FINAL_SECONDS = 0.05  # rounds beyond the minimum stop here
+_STEADY = 1.02
 
 
 @dataclass(eq=False)
@@ -52,6 +53,11 @@ class Runner:
     @property
     def best(self) -> Timing:
         return Timing(*map(min, zip(*self.timings, strict=True)))
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether more timings would hardly move its median."""
+        return self.median.cost <= _STEADY * self.best.cost
 
 
 class Race:
@@ -236,7 +242,8 @@ class Race:
                 with self.attempt(runner.candidate, runner):
                     self.measure(runner, args)
                 elapsed += runner.timings[-1].cost
-            if elapsed > (_FINAL_SECONDS if round_number + 1 >= _MIN_ROUNDS else VERY_SLOW):
+            had_enough = elapsed > _FINAL_SECONDS or all(runner.is_steady for runner in field)
+            if had_enough if round_number + 1 >= _MIN_ROUNDS else elapsed > VERY_SLOW:
                 break
 
     def measure(self, runner: Runner, args: Args, runs: int = 1) -> None:

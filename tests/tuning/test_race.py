@@ -213,7 +213,8 @@ def test_clear_losers_are_dropped_early_and_finalists_alternate(fakes):
     order = []
     loser = fakes.add(cost=100)
     for name in "ab":
-        fakes.add(fn=lambda *args, name=name: order.append(name) or F.linear(*args))
+        noisy = itertools.cycle([0.45, 0.5, 0.5]).__next__
+        fakes.add(fn=lambda *args, name=name: order.append(name) or F.linear(*args), cost=noisy)
     tune()
     assert loser.calls == 2  # one for the check, and one timed
     assert max(len(list(run)) for _, run in itertools.groupby(order[-25:-1])) <= 2
@@ -390,6 +391,13 @@ def test_the_users_switches_are_respected_and_never_flipped(fakes):
         assert not torch.backends.cuda.flash_sdp_enabled()
     assert "switched off" in trial_of(row, "flash").reason
     assert trial_of(tune(q, q, q, op=F.scaled_dot_product_attention), "flash").time
+
+
+@pytest.mark.parametrize(("costs", "timings"), [([0.9], 5), ([0.8, 0.9, 0.9], 17)])
+def test_a_final_goes_on_only_while_its_times_vary(fakes, costs, timings):
+    fakes.add(cost=itertools.cycle(costs).__next__)
+    tune(backends=["fake"])
+    assert fakes.timings == 2 * timings
 
 
 def test_deterministic_mode_sets_varying_results_aside(fakes):
