@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from amdtune.backends import registry
 from amdtune.intercept.routes import Expiry
 from amdtune.intercept.stay import Stay
 from amdtune.tuning import Budget
@@ -19,7 +20,7 @@ class Lease:
         self.enough = math.inf  # seconds. It ends early once the winners of those races would save a whole call so much
         self._doubts: set[Expiry] = set()  # races that need more budget or memory
         self._rents: dict[Rent, int] = {}  # with their hits in one whole call
-        self._distinct_calls = 0
+        self._distinct_calls, self._registry_changes = 0, registry.changes
         self._calls_allowed = self.calls_left = math.inf
 
     @property
@@ -50,6 +51,11 @@ class Lease:
         calls = [(rent.hits_to_pay - rent.hits) / hits for rent, hits in self._rents.items()]
         self._calls_allowed = self.calls_left = max(_FEWEST_CALLS, min(calls, default=math.inf))
 
+    def surely_holds(self) -> bool:
+        """For a whole call that takes the shortest way. If not, `has_lapsed` is to be asked."""
+        self.calls_left -= 1
+        return self.calls_left >= 0 and not self.is_provisional and self._registry_changes == registry.changes
+
     def has_lapsed(self, budget: Budget) -> bool:
         self.calls_left -= 1
         if self.calls_left < 0 and budget.remaining > 0:
@@ -62,7 +68,8 @@ class Lease:
         if self.expected:
             saved = sum(each.time_saved * hits for each, hits in self.expected.items())
             return saved > self.enough or not any(each.is_expected for each in self.expected)
-        return any(expires(budget) for expires in self._doubts)
+        may_have_new_winners = self._registry_changes != registry.changes
+        return may_have_new_winners or any(expires(budget) for expires in self._doubts)
 
     @classmethod
     def borrowed(cls, lenders: Mapping[int, "Lease"], size: int, budget: Budget) -> "Lease | None":

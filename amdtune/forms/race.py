@@ -74,9 +74,10 @@ class FormRace:
             self.winner, self.lease = Stock(call.scope), loan
             self.notes.append("it steps aside as a nearby size does, and gets a race of its own if it comes often")
             return self.winner.run(call).result
+        lease = Lease()  # before the call, in which a backend may join
         result, first, *_ = call.run()
         assert first is not None
-        if not (lease := Lease()).note(first):
+        if not lease.note(first):
             return result
         self.lease, device = lease, device_of(call.arguments, first)
         if lease.expected:

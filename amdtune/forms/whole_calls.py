@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from typing import Any
 
 from amdtune import _private
-from amdtune.backends import registry
 from amdtune.forms.arguments import Arguments
 from amdtune.forms.block import stay_for_block
 from amdtune.forms.form import Function, Invocation
@@ -39,7 +38,6 @@ class WholeCalls:
         self.races: dict[Hashable, FormRace] = {}
         self._settled: dict[Hashable, FormRace] = {}  # by function, exact signature and the policy around
         self._aside: dict[Hashable, dict[int, Lease]] = {}  # by function, policy and family
-        self._registry_changes = registry.changes
 
     def settled(self, function: Function, arguments: Arguments, around: Policy | None) -> FormRace | None:
         """The race for this call, if its verdict is final."""
@@ -47,9 +45,7 @@ class WholeCalls:
             race = self._settled[function, arguments.signature(), around]
         except (KeyError, TypeError):  # symbolic sizes have no hash
             return None
-        race.lease.calls_left -= 1
-        holds = race.lease.calls_left >= 0 and not race.lease.is_provisional  # it may have started again
-        return race if holds and self._registry_changes == registry.changes else None
+        return race if race.lease.surely_holds() else None
 
     def call(self, scope: Owner, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = None
@@ -70,8 +66,6 @@ class WholeCalls:
         kwargs: dict[str, Any],
         arguments: Arguments | None,
     ) -> Any:
-        if self._registry_changes != registry.changes:  # there may be new winners
-            self.races, self._settled, self._aside, self._registry_changes = {}, {}, {}, registry.changes
         parent = enclosing()
         policy = scope.policy.within(parent.policy) if parent else scope.policy
         has_forms = policy.kind or scope.policy.graph or scope.policy.compile
