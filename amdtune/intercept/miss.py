@@ -66,7 +66,7 @@ def plan_for(stay: Stay, met: Recognised, found: Found, terms: Terms, first: Fir
     with _private.without_function_modes():
         waiting = Waiting(call, met.args[0].device, policy, budget, terms.hot, missing)
     if is_later and (missing or terms.hot):
-        return Plan((), later.add(waiting), QUEUED if missing else None)
+        return Plan((), _queue(stay, waiting), QUEUED if missing else None)
 
     began = time.perf_counter()
     with outside_scopes(), _private.unobserved():
@@ -98,6 +98,14 @@ def plan_for(stay: Stay, met: Recognised, found: Found, terms: Terms, first: Fir
         if still_missing or is_unfinished(absent)
         else Plan(absent, raced=True)
     )
+
+
+def _queue(stay: Stay, waiting: Waiting) -> Waiting:
+    queued = later.add(waiting)
+    if queued is waiting and not stay.policy.graph and stay.is_in_whole_call():
+        waiting.company = stay.queued
+        stay.queued.append(waiting)
+    return queued
 
 
 def _stock_will_do(met: Recognised, waiting: Waiting, first: FirstRun) -> bool:
@@ -133,7 +141,9 @@ def note_if_hopeless(stay: Stay, outline: Hashable, call: Call, place: Place) ->
 
 
 def catch_up(stay: Stay) -> None:
-    """Tune the calls that this stay has put off."""
+    """Tune the calls that this stay has put off. A whole call has ended."""
+    if stay.queued:
+        stay.queued = []
     if not stay.put_off or is_capturing():
         return
     began, waiting, stay.put_off = time.perf_counter(), stay.put_off, []

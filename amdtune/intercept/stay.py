@@ -68,7 +68,8 @@ class Stay:
         self.closed = False
         self.after_leaving: list[Callable[[Stay], None]] = []
         self.is_in_whole_call: Callable[[], bool] = bool  # now and then it is asked, and may look at the stack
-        self.put_off: list[Waiting] = []
+        self.put_off: list[Waiting] = []  # until its whole call ends
+        self.queued: list[Waiting] = []  # until the program is idle
 
         around = parent.tallies if parent else (PROCESS_TALLY,)
         self.tallies: tuple[Tally, ...] = around if scope.tally in around else (*around, scope.tally)

@@ -35,6 +35,10 @@ def is_costly(candidate: Candidate) -> bool:
     return candidate.compiles or candidate.one_of_many
 
 
+def nothing_costly(*_: object) -> bool:
+    return True
+
+
 def as_before(stored: Entry | None) -> Thrift:
     """Leaves out what an earlier race has."""
     marked = {trial.backend for trial in stored.trials.values() if trial.reason == NOT_WORTH_IT} if stored else ()

@@ -16,13 +16,14 @@ _LONGEST_HALT = 30  # seconds
 class Program:
     def __init__(self) -> None:
         self.is_active = True  # the tuner clears it, and the program's next call sets it
+        self.is_paused = False  # as far as the tuner has seen
         self.whole_calls: list[None] = []  # an item for each that is running
         self.threads: set[int] = set()  # that have queued a call
         self.memory = threading.Lock()  # held by a race whose memory the program may need
 
     @property
-    def is_back(self) -> bool:
-        return self.is_active or bool(self.whole_calls)
+    def is_away(self) -> bool:
+        return self.is_paused and not (self.is_active or self.whole_calls)
 
     def returns(self) -> None:
         if threading.current_thread().name != TUNER:  # a candidate may be decorated
@@ -51,12 +52,12 @@ def _give_way(*_: object) -> None:
 
     So the thread halts while the program computes. A program that does not may be waiting for a lock of this thread's.
     """
-    if PROGRAM.is_back:
+    if not PROGRAM.is_away:
         sys.setprofile(None)  # from Python 3.12, one thread's hook slows them all
         deadline = time.monotonic() + _LONGEST_HALT
-        while _is_computing() and PROGRAM.is_back and time.monotonic() < deadline:
+        while _is_computing() and not PROGRAM.is_away and time.monotonic() < deadline:
             pass
-        if not PROGRAM.is_back:
+        if PROGRAM.is_away:
             sys.setprofile(_give_way)
 
 
@@ -68,18 +69,20 @@ class Pause(Budget):
 
     def __init__(self) -> None:
         super().__init__()
-        PROGRAM.is_active = False
+        PROGRAM.is_active = PROGRAM.is_paused = False
         self._positions, self._is_over = PROGRAM.positions(), False
 
     @classmethod
     def wait(cls) -> "Pause | None":
         """None unless the program did nothing for a moment."""
         pause = cls()
-        return None if _is_computing() or pause.is_over else pause
+        PROGRAM.is_paused = not (_is_computing() or pause.is_over)
+        return pause if PROGRAM.is_paused else None
 
     @property
     def is_over(self) -> bool:
-        self._is_over |= PROGRAM.is_back or PROGRAM.positions() != self._positions
+        self._is_over |= PROGRAM.is_active or bool(PROGRAM.whole_calls) or PROGRAM.positions() != self._positions
+        PROGRAM.is_paused &= not self._is_over
         return self._is_over
 
     @property

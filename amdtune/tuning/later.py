@@ -7,23 +7,29 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 
 import torch
 
+from amdtune import _private
 from amdtune.backends.failures import explain
 from amdtune.cache.families import families_of
 from amdtune.choice import choose, is_miss
-from amdtune.ops import OPS
+from amdtune.ops import OPS, stock_of
 from amdtune.ops.base import switched, switches_of
 from amdtune.ops.spec import DTYPES
 from amdtune.policy import Policy
-from amdtune.tuning import memory
-from amdtune.tuning.budget import Budget
+from amdtune.tuning import memory, timing
+from amdtune.tuning.budget import Budget, OutOfTime
+from amdtune.tuning.devices import on_device
+from amdtune.tuning.entrants import nothing_costly
 from amdtune.tuning.idle import PROGRAM, QUIET_SECONDS, TUNER, Pause
 from amdtune.tuning.queue import Queue, rough_cost
+from amdtune.tuning.samples import random_args
+from amdtune.tuning.stock import VERY_SLOW
 from amdtune.tuning.tune import NO_ROOM, Terms, is_unfinished, tune
-from amdtune.tuning.waiting import Waiting
+from amdtune.tuning.waiting import UNTIMED, Waiting, are_host_bound
 
 logger = logging.getLogger("amdtune")
 
@@ -41,7 +47,7 @@ def add(new: Waiting) -> Waiting:
     """Returns the one that stands for this call in the queue."""
     global _tuner
     if len(_queue) >= _MOST_WAITING:
-        _finish(min(list(_queue.values()), key=_stake))
+        _finish(min(list(_queue.values()), key=_rough_stake))
     each = _queue.setdefault(_name(new), new)
     each.hot |= new.hot
     each.budget = new.budget
@@ -81,12 +87,16 @@ def _name(each: Waiting) -> Hashable:
     return each.call, each.device, each.policy
 
 
-def _stake(each: Waiting) -> int:
+def _rough_stake(each: Waiting) -> int:
     return each.hits * rough_cost(each.call)
 
 
 def _by_stake() -> list[Waiting]:
-    return sorted(_queue.copy().values(), key=_stake, reverse=True)
+    waiting = list(_queue.copy().values())
+    companies = {id(each.company): each.company for each in waiting}
+    host_bound = {name: are_host_bound(company) for name, company in companies.items()}
+    stakes = {each: (each.at_stake(host_bound.get(id(each.company), False)), _rough_stake(each)) for each in waiting}
+    return sorted(waiting, key=stakes.__getitem__, reverse=True)
 
 
 def _finish(each: Waiting) -> None:
@@ -101,15 +111,35 @@ def _can_borrow(each: Waiting) -> bool:
     return each.was_a_miss and not each.hot and found.is_borrowed and not is_miss(found.entry, each.policy)
 
 
+def _has_its_switches(each: Waiting) -> bool:
+    """They are the whole process's, and not ours to flip."""
+    call = each.call
+    return switched(switches_of(OPS[call.op], each.device.type, DTYPES[call.tensors[0].dtype])) == call.switches
+
+
+def _time_stock(each: Waiting, budget: Budget) -> None:
+    """Sizes do not tell where stock is slow, nor whether the GPU waits for launches."""
+    call, device = each.call, each.device
+    if not (_has_its_switches(each) and memory.has_room_to_race(call, device)):
+        return
+    # If stock fails, its race will say so.
+    with contextlib.suppress(OutOfTime, RuntimeError), budget.turn(), _private.unobserved(), on_device(device):
+        timer = timing.timer_for(device, 0)
+        run = partial(stock_of(call), *random_args(OPS[call.op], call.args, device))
+        first = timer(run)  # a library may be loading its kernel
+        measured = first if first.cost > VERY_SLOW else timer(run)
+        budget.require_quiet()
+        each.stock = measured
+
+
 def _tune(each: Waiting, budget: Budget) -> None:
     call, device = each.call, each.device
     if budget.remaining <= 0:
         return
+    terms = Terms(each.hot, thrift=nothing_costly if not each.hot and are_host_bound(each.company) else None)
     if each.done or _can_borrow(each):
         _finish(each)
-    elif switched(switches_of(OPS[call.op], device.type, DTYPES[call.tensors[0].dtype])) != call.switches:
-        each.passed_over = True  # they are the whole process's, and not ours to flip
-    elif NO_ROOM in (absent := tune(call, device, each.policy, budget, terms=Terms(each.hot))):
+    elif not _has_its_switches(each) or NO_ROOM in (absent := tune(call, device, each.policy, budget, terms=terms)):
         each.passed_over = True
     elif budget.remaining > 0 or not (is_unfinished(absent) or _is_a_miss(each)):
         _finish(each)
@@ -129,9 +159,10 @@ def _tune_in_pauses() -> None:
                 return
         if (pause := Pause.wait()) is None:
             continue
-        for each in filter(_is_for_pauses, _by_stake()):
-            if not (pause.is_over or _exiting):
-                _tune_in(pause, each)
+        for job, is_due in [(_time_stock, _is_worth_timing), (_tune, _is_for_pauses)]:
+            for each in filter(is_due, _by_stake()):
+                if not (pause.is_over or _exiting):
+                    _work_in(pause, job, each)
         while not pause.is_over and _has_work():  # what was passed over waits for a change
             time.sleep(QUIET_SECONDS)
 
@@ -140,12 +171,18 @@ def _is_for_pauses(each: Waiting) -> bool:
     return each.policy.on_miss == "later" and each.budget.remaining > 0
 
 
+def _is_worth_timing(each: Waiting) -> bool:
+    """It costs two runs of a stock that may be very slow, and one call alone has no order to decide."""
+    is_new = each.stock is UNTIMED and len(each.company) > 1
+    return is_new and _is_for_pauses(each) and not (each.policy.skips_stock(each.call.op) or _can_borrow(each))
+
+
 def _has_work() -> bool:
     """It is asked while the program is busy, and must be quick."""
     return any(map(_is_for_pauses, _queue.copy().values()))
 
 
-def _tune_in(pause: Pause, each: Waiting) -> None:
+def _work_in(pause: Pause, job: Callable[[Waiting, Budget], None], each: Waiting) -> None:
     device = each.device
     try:
         if device.type == "cuda":
@@ -154,7 +191,7 @@ def _tune_in(pause: Pause, each: Waiting) -> None:
         held = PROGRAM.memory if is_tight else contextlib.nullcontext()
         # Emptying the cache makes the next job allocate afresh, which takes time.
         with held, memory.given_back(device, 0 if is_tight else _CACHE_GROWTH), pause.drawing_on(each.budget):
-            _tune(each, pause)
+            job(each, pause)
     except Exception as error:
         logger.warning("could not tune %s: %s", each.call.op, explain(error))
         _finish(each)

@@ -22,13 +22,13 @@ from amdtune.tuning import later, memory, timing
 from amdtune.tuning.budget import Budget, OutOfTime
 from amdtune.tuning.building import side_by_side
 from amdtune.tuning.devices import on_device
-from amdtune.tuning.entrants import Thrift, entrants, track_records
+from amdtune.tuning.entrants import Thrift, entrants, nothing_costly, track_records
 from amdtune.tuning.progress import progress
 from amdtune.tuning.queue import rough_cost
 from amdtune.tuning.samples import empty_args
 from amdtune.tuning.timing import Timing
 from amdtune.tuning.tune import NO_ROOM, Terms, tune
-from amdtune.tuning.waiting import Waiting
+from amdtune.tuning.waiting import Waiting, are_host_bound
 
 # Shares of the time at stake, from the costliest call down.
 _HEAD = 0.5  # these try every candidate, and show which ones the rest need try
@@ -36,7 +36,6 @@ _TAIL = 0.98  # beyond this, no costly candidate could repay its trial
 _PATIENCE = 10  # seconds. A whole call that goes on for longer does not wait for its end
 _BYTES_A_SECOND = 5e11  # a guess, for a call that there is no memory to time
 _NEVER_CLOSE = 1.15  # a track record
-_HOST_WORK = 2  # a model's host time is at least so many times that of its tunable calls
 
 
 def learn(each: Waiting, args: Args, stored: Entry | None, out: Tensor | None) -> None:
@@ -75,7 +74,7 @@ def tune_together(waiting: Sequence[Waiting], budget: Budget, other_seconds: flo
         with contextlib.suppress(OutOfTime), memory.given_back(waiting[0].device):
             _tune_wave(dict.fromkeys(heads), budget)
             _tune_wave({each: partial(_has_always_lost, _records_near(each)) for each in middle}, budget)
-            _tune_wave(dict.fromkeys(tail, lambda *_: True), budget)
+            _tune_wave(dict.fromkeys(tail, nothing_costly), budget)
     finally:
         for each in waiting:
             each.done = not each.passed_over
@@ -84,11 +83,10 @@ def tune_together(waiting: Sequence[Waiting], budget: Budget, other_seconds: flo
 def _stakes(waiting: Sequence[Waiting], thrifty: bool) -> dict[Waiting, float]:
     """Stock's seconds, by the calls that need a race. The others will borrow, and add to their lenders' stakes."""
 
-    spare = sum(each.hits * (_HOST_WORK * each.stock.host - each.stock.device) for each in waiting)  # of the device's
+    is_host_bound = are_host_bound(waiting)
 
     def seconds(each: Waiting) -> float:
-        is_host_bound = each.stock.device <= each.stock.host or spare >= 0
-        return 0 if thrifty and each.device.type != "cpu" and is_host_bound else each.hits * each.stock.device
+        return each.at_stake(is_host_bound) if thrifty else each.hits * each.stock.device
 
     stakes: dict[Waiting, float] = defaultdict(float)
     lenders: defaultdict[tuple[str, torch.device], dict[Waiting, tuple[int, ...]]] = defaultdict(dict)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +13,11 @@ from amdtune.policy import Policy
 from amdtune.tuning import memory
 from amdtune.tuning.budget import Budget
 from amdtune.tuning.timing import Timing
+
+UNTIMED = Timing(0, 0)
+
+_SLOWEST_LAUNCH = 2e-4  # seconds. A stock that keeps the host for longer is doing something that a rival may not
+_HOST_WORK = 2  # a model's host time is at least so many times that of its tunable calls
 
 
 @dataclass(eq=False)
@@ -30,7 +36,8 @@ class Waiting:
     deadline: float = math.inf
     time_saved: float = 0.0  # by its winner on each hit, once the queue is done with it
     # What a whole call has learnt of it.
-    stock: Timing = Timing(0, 0)  # noqa: RUF009
+    stock: Timing = UNTIMED
+    company: Sequence["Waiting"] = ()  # all that the same eager whole call has queued
     result: TensorSpec | None = None
     compiling: list[Candidate] = field(default_factory=list)
 
@@ -46,3 +53,16 @@ class Waiting:
     def is_expected(self) -> bool:
         """Whether its race will come without any change in memory or budget."""
         return not (self.done or self.passed_over) and self.budget.remaining > 0
+
+    @property
+    def launch_seconds(self) -> float:
+        return 0 if self.device.type == "cpu" else min(self.stock.host, _SLOWEST_LAUNCH)
+
+    def at_stake(self, is_host_bound: bool) -> float:
+        """Seconds of stock's that a faster kernel could shorten, outside a graph."""
+        return 0 if is_host_bound or self.stock.device <= self.launch_seconds else self.hits * self.stock.device
+
+
+def are_host_bound(calls: Iterable[Waiting]) -> bool:
+    """Whether the GPU waits for these calls to be launched, so that faster kernels would gain nothing."""
+    return sum(each.hits * (_HOST_WORK * each.launch_seconds - each.stock.device) for each in calls) > 0

@@ -12,7 +12,7 @@ from amdtune.forms import overhead
 from amdtune.forms.whole_calls import running
 from amdtune.tuning import Budget, idle, later, memory, timing
 from amdtune.tuning.idle import PROGRAM, Pause
-from tests.fakes import calls_in, only_row, run_python
+from tests.fakes import Fakes, calls_in, only_row, run_python
 
 x, w = torch.randn(40, 8), torch.randn(6, 8)
 PATIENCE = 60
@@ -92,7 +92,8 @@ def test_a_decorator_takes_a_clear_gain_while_its_other_calls_still_wait(fakes, 
     assert [calls_in(fake, lambda n=n: model(x[:n])) for n in (40, 35)] == [1, 1]
 
 
-def test_a_compiler_halts_while_the_program_computes_and_not_while_it_waits(monkeypatch):
+@pytest.mark.parametrize("in_a_scope", [True, False])
+def test_a_compiler_halts_while_the_program_computes_and_not_while_it_waits(monkeypatch, in_a_scope):
     begun, back, halted, waits, compiled = (threading.Event() for _ in range(5))
     monkeypatch.setattr(idle, "_is_computing", lambda: halted.set() or not waits.wait(0.01))
 
@@ -102,15 +103,21 @@ def test_a_compiler_halts_while_the_program_computes_and_not_while_it_waits(monk
         compiled.set()
 
     def job():
+        if not in_a_scope:
+            monkeypatch.setattr(PROGRAM, "positions", lambda: ["elsewhere"])
+            assert pause.is_over  # as the tuner keeps asking
         back.set()
         had_halted = halted.wait(PATIENCE) and not compiled.is_set()
         waits.set()
         return had_halted, compiled.wait(PATIENCE)
 
-    threading.Thread(target=Pause().compile, args=(compile_a_kernel,)).start()
+    monkeypatch.setattr(PROGRAM, "positions", list)
+    pause = Pause()
+    PROGRAM.is_paused = True
+    threading.Thread(target=pause.compile, args=(compile_a_kernel,)).start()
     assert begun.wait(PATIENCE)
     assert not halted.is_set()
-    assert running(job) == (True, True)
+    assert (running(job) if in_a_scope else job()) == (True, True)
 
 
 @pytest.mark.usefixtures("never_idle")
@@ -124,6 +131,20 @@ def test_a_hot_size_is_queued_and_keeps_its_winner_meanwhile(fakes, monkeypatch)
         assert (amdtune.tune_pending(0), amdtune.tune_pending()) == (1, 0)
         F.linear(x, w)
     assert not any(row.borrowed for row in scope.report().rows)
+
+
+def test_a_pause_goes_first_to_the_call_on_which_stock_is_slowest(fakes, monkeypatch):
+    raced, small = [], w[:2]
+    fakes.add(fn=lambda x, weight, bias: raced.append(len(weight)) or F.linear(x, weight))
+
+    def timer(run):
+        measured = Fakes.timer(fakes, run)
+        return measured._replace(device=measured.device * (9 if len(run.args[1]) == len(small) else 1))
+
+    monkeypatch.setattr(fakes, "timer", timer)
+    tuned()(lambda: (F.linear(x, w), F.linear(x, small)))()
+    idle_until_tuned()
+    assert list(dict.fromkeys(raced)) == [len(small), len(w)]
 
 
 def test_a_pause_is_used_even_inside_a_block(fakes):

@@ -10,8 +10,10 @@ from torch import nn
 import amdtune
 from amdtune.backends import Candidate, registry
 from amdtune.tuning import timing, together
+from amdtune.tuning.waiting import Waiting
 from tests.fakes import STOCK_SECONDS
 from tests.faulty import sound_conv, stock_convolution
+from tests.tuning.test_later import idle_until_tuned
 
 x = torch.randn(4, 8)
 
@@ -83,12 +85,13 @@ def test_a_call_that_cannot_repay_a_compiler_waits_until_it_has(fakes, monkeypat
     assert winners_of(scope) == {11: "only"}
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("host", "compiles"), [(0.3, True), (0.6, False)])
-def test_nothing_is_compiled_for_a_whole_call_that_waits_for_the_host(fakes, monkeypatch, host, compiles):
-    compiler, timer = Compiler(fakes, monkeypatch, only=0.5), fakes.timer
-    monkeypatch.setattr(fakes, "timer", lambda run: timer(run)._replace(host=host * STOCK_SECONDS))
-    amdtune.tuned(F.linear, backends=["fake"])(x.cuda(), x.cuda())
+@pytest.mark.parametrize("on_miss", ["tune", "later"])
+@pytest.mark.parametrize(("launch", "compiles"), [(0.4, True), (0.6, False)])
+def test_nothing_is_compiled_for_a_whole_call_that_waits_for_the_host(fakes, monkeypatch, on_miss, launch, compiles):
+    compiler = Compiler(fakes, monkeypatch, only=0.5)
+    monkeypatch.setattr(Waiting, "launch_seconds", launch * STOCK_SECONDS)
+    amdtune.tuned(model_of(w10=1, w11=1), backends=["fake"], on_miss=on_miss)()
+    idle_until_tuned()
     assert bool(compiler.compiled) == compiles
 
 
