@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
 SIZES = [(1024, 1024), (896, 1152), (1216, 832), (768, 1344), (1152, 896), (832, 1216), (768, 768), (1000, 1000)]
 SIZES += [(640, 1536), (1080, 920)]
 DAY = SIZES[:1] + random.Random(0).sample(SIZES[1:] + 2 * SIZES, 29)
-PAUSES = {"later": 3, "stock": 1, "tune": 1}  # seconds before an image. A host is slower after any pause
+PAUSE = 3  # seconds in which a person looks at an image. Only "later" has a use for them
 
 _day = {}  # in a side's process
 
@@ -115,11 +115,14 @@ def test_a_day_of_sdxl_images(afresh, benchmark, figures):
     def day():
         for size in DAY:
             for name, run in sides.items():
-                seconds[name].append(run(make_image, size, PAUSES[name]).result())
+                seconds[name].append(run(make_image, size, PAUSE if name == "later" else 0).result())
             print(size, *(f"{name} {each[-1]:.2f}" for name, each in seconds.items()))
 
     benchmark.pedantic(day, rounds=1)
     is_new = [size not in DAY[:number] for number, size in enumerate(DAY)]
+    seen = [(size, each) for size, each, new in zip(DAY, seconds["stock"], is_new, strict=True) if not new]
+    noise = max(max(a / b, b / a) for (size, a), (same, b) in itertools.combinations(seen, 2) if size == same)
+    figures("30 SDXL images in 10 sizes", "stock", widest_ratio_at_one_size=noise)
     for name, mine in seconds.items():
         print(sides[name](end_of_the_day).result())
         ratios, waits = (list(map(compare, mine, seconds["stock"])) for compare in (operator.truediv, operator.sub))
@@ -129,6 +132,7 @@ def test_a_day_of_sdxl_images(afresh, benchmark, figures):
             first_s=mine[0],
             total_s=sum(mine),
             last_10_s=sum(mine[20:]),
+            median_over_stock=statistics.median(ratios[1:]),
             worst_later_over_stock=max(ratios[1:]),
             most_added_at_a_new_size_s=max(itertools.compress(waits[1:], is_new[1:])),
         )
