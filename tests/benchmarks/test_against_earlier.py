@@ -66,14 +66,28 @@ def test_a_call(name, earlier, device, benchmark, figures):
     figures("a call's speed over an earlier checkout's", name, **ratios)
 
 
+def speed_ups(workload, earlier, in_turn, policy_of):  # noqa: F811
+    packages = {**earlier, "this": amdtune}
+    models = {label: workload.settled(package, **policy_of(label)) for label, package in packages.items()}
+    runs = {**{label: partial(workload.call, model) for label, model in models.items()}, "stock": workload.stock}
+    sides = {label: partial(processes.seconds_of, run) for label, run in runs.items()}
+    speed = in_turn(sides, processes.rounds_for(workload.name))
+    return {label: speed(label, "stock") for label in packages}
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_model(form, workload, earlier, folder, in_turn, figures):  # noqa: F811
     """With the same winners, so that only the core differs. Leaving Triton out saves minutes of compiling."""
     policy = {"backends": ["torch", "hip"], "persist": folder / f"{workload.name}-shared.jsonl", **FORMS[form]}
-    packages = {**earlier, "this": amdtune}
-    runs = {label: partial(workload.call, workload.settled(each, **policy)) for label, each in packages.items()}
-    runs["stock"] = workload.stock
-    sides = {label: partial(processes.seconds_of, run) for label, run in runs.items()}
-    speed = in_turn(sides, processes.rounds_for(workload.name))
-    ratios = {label: speed(label, "stock") for label in packages}
+    ratios = speed_ups(workload, earlier, in_turn, lambda _: policy)
     figures(f"{form}: speed-up over stock, by checkout", workload.name, **ratios)
+
+
+def test_own_winners(workload, earlier, folder, in_turn, figures):  # noqa: F811
+    """Each checkout tunes the model for itself, so that its kernels and the races that it skips count too."""
+
+    def policy_of(label):
+        return {"backends": ["torch", "hip", "triton"], "persist": folder / f"{workload.name}-{label}.jsonl"}
+
+    ratios = speed_ups(workload, earlier, in_turn, policy_of)
+    figures("own winners: speed-up over stock, by checkout", workload.name, **ratios)
