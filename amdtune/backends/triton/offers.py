@@ -1,10 +1,9 @@
 """Which kernel serves which op."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -16,6 +15,7 @@ from amdtune.backends.source_version import source_version
 from amdtune.backends.subpixel import Subpixel, why_not_subpixel
 from amdtune.backends.torch import dnn
 from amdtune.backends.triton import adapters
+from amdtune.backends.triton.offer import Offer
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import (
     activation,
@@ -38,17 +38,6 @@ from amdtune.ops import Args, TensorSpec
 from amdtune.ops.conv import CONVS
 from amdtune.ops.conv_transpose import TRANSPOSED, Transposed
 from amdtune.ops.switches import SDP_KERNELS
-
-
-class Offer(NamedTuple):
-    """A kernel for an op. Its functions take the specs of a call's arguments."""
-
-    name: str
-    sources: list[ModuleType]  # an edit to these, or to the kernels' modules that they import, ends its stored trials
-    refusal: Callable[..., str | None]
-    schedules: Callable[..., Iterable[Schedule | None]]  # of (chip, *specs)
-    build: Callable[..., Kernel]  # of (chip, schedule, result, *specs)
-    nearby: Callable[..., Iterable[Schedule]] = lambda *_: ()  # those that calls of other sizes may have raced
 
 
 def candidates(op: str, args: Args, chip: Chip) -> Iterator[Candidate]:
