@@ -22,6 +22,7 @@ from amdtune.ops.spec import DTYPES
 from amdtune.ops.switches import Switch
 from amdtune.policy import Policy
 from amdtune.tuning import Budget
+from amdtune.tuning.memory import free
 from amdtune.tuning.pool import Pool
 from amdtune.tuning.queue import Batch
 from amdtune.tuning.tune import is_unfinished, tune
@@ -95,7 +96,7 @@ def _why_too_large(call: Call, device: torch.device) -> str | None:
 
 def _memory_of(device: torch.device) -> float:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return free(device)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 
