@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from amdtune.offline.outputs import Outputs, difference
+from amdtune.offline.privacy import without_paths
 
 _MARGIN = 1.02  # a smaller gain is none
 _CLEAR_SHARE = 0.9
@@ -80,7 +81,7 @@ class Comparison:
         lines += [tabulate(rows, ["", "stock", "tuned"], disable_numparse=True), ""]
         lines += ["Winners that saved most:", *(f"  {each}" for each in self.winners), ""] if self.winners else []
         lines += [f"amdtune {version} ({self.policy}), Python {platform.python_version()}, {platform.system()}"]
-        return "\n".join([*lines, self.machine])
+        return without_paths("\n".join([*lines, self.machine]))
 
     def _verdict(self) -> str:
         tuning = f"Tuning took {_duration(self.time_tuning)}"
@@ -128,7 +129,7 @@ def alternate(stock: Side, tuned: Side, policy: Mapping[str, object], notes: Seq
         stock_peak_memory=expected.peak_memory,
         peak_memory=watched.peak_memory,
         machine=watched.machine,
-        policy=_without_paths(policy),
+        policy=_in_words(policy),
         winners=tuple(watched.winners or ()),
         notes=tuple(notes),
     )
@@ -140,7 +141,7 @@ def _is_faster(these: Sequence[float], those: Sequence[float]) -> bool:
     return wins >= _CLEAR_SHARE and statistics.median(these) * _MARGIN < statistics.median(those)
 
 
-def _without_paths(policy: Mapping[str, object]) -> str:
+def _in_words(policy: Mapping[str, object]) -> str:
     shown = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in policy.items()}
     settings = [f"{name}={value!r}" for name, value in shown.items() if value is not None and name != "persist"]
     return ", ".join(settings) or "default policy"

@@ -102,6 +102,12 @@ def test_it_prints_no_path(winner, tmp_path):
     assert all(word in text for word in (amdtune.__version__, torch.__version__, "backends=['fake']"))
 
 
+def test_a_path_in_a_backends_name_is_hidden(fakes):
+    fakes.add(backend="/srv/secret/kernels.so")
+    text = str(amdtune.compare(lambda: F.linear(x, w), backends=["/srv/secret/kernels.so"]))
+    assert ("<path>/kernels.so" in text, "secret" in text) == (True, False)
+
+
 def test_mistakes_are_named_before_anything_runs():
     with pytest.raises(TypeError, match=r"is a Tensor: pass a function"):
         amdtune.compare(x)
