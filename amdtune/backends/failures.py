@@ -8,10 +8,20 @@ from types import FrameType
 
 import torch
 
-_NO_MEMORY = r"out of memory|t allocate|MemoryError|ALLOC_FAILED|AllocFailed"
+# The status by which a C function says that memory ran out, by the start of its name.
+_MEMORY_STATUSES = {"hipblasLt": 2, "cublasLt": 3, "rocblas_": 5, "(hip|cu)(Module|Launch)": 2, "(hip|nv)rtc": 1}
+_NO_MEMORY = "|".join(
+    [
+        r"out.?of.?memory|not enough memory|t allocate|bad.alloc|MemoryError|alloc_?failed",
+        *(rf"{prefix}\w* failed with status {status}\b" for prefix, status in _MEMORY_STATUSES.items()),
+    ]
+)
+_NO_TOOL = r"C(\+\+)? compiler|Compiler: \S+ is not found|Ninja is required|ld\.lld not found|rtc-builtins"
+_NO_HEADER = r"Python\.h|\.h(pp)?'?:? (No such file|file not found)"
 _ENVIRONMENT = re.compile(
-    rf"{_NO_MEMORY}|C compiler|Python\.h|No space left|not enough space|stream is capturing|during graph capture"
-    r"|\b(OS|FileNotFound|Permission|BlockingIO|CalledProcess|Import|ModuleNotFound)Error",
+    rf"{_NO_MEMORY}|{_NO_TOOL}|{_NO_HEADER}|No space left|not enough space|t start new thread"
+    r"|stream is capturing|during graph capture"
+    r"|\b(OS|FileNotFound|Permission|BlockingIO|Interrupted|CalledProcess|Import|ModuleNotFound)Error",
     re.IGNORECASE,
 )
 

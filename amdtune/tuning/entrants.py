@@ -19,6 +19,8 @@ from amdtune.tuning.selftest.gate import Gate
 # Whether a backend's costly candidate is left out. It gets None for those that wait for the backend's self-test.
 Thrift: TypeAlias = Callable[[str, Candidate | None], bool]
 
+_BAD_CLOCK = 1e-9  # the seconds that 0.1.0 stored for a device time of 0 or less
+
 
 class Entrants(NamedTuple):
     candidates: list[Candidate]  # they take the call, and have no trial
@@ -89,15 +91,24 @@ def unmeasured(call: Call, policy: Policy, stored: Entry | None, candidates: Ite
 
 
 def _has_its_verdict(call: Call, policy: Policy, stored: Entry | None, candidate: Identity) -> bool:
+    return is_measured(call, policy, stored, candidate) and not _is_spoilt(stored, candidate)
+
+
+def _is_spoilt(stored: Entry | None, candidate: Identity) -> bool:
     """Files of 0.1.0 hold faults of the environment as if they were verdicts."""
-    trial = stored.trials.get(candidate) if stored else None
-    return is_measured(call, policy, stored, candidate) and not (trial and blames_the_environment(trial.reason))
+    if stored is None or (trial := stored.trials.get(candidate)) is None:
+        return False
+    return blames_the_environment(trial.reason) or _BAD_CLOCK in (trial.device_time, trial.stock_device_time)
 
 
 def _unsearched(candidates: Iterable[Candidate], stored: Entry | None) -> list[Candidate]:
     """Without the solutions of a library that has been searched: only those that qualified have a trial."""
     searched = {(trial.backend, trial.version) for trial in stored.trials.values() if trial.checks} if stored else ()
-    return [c for c in candidates if c.raced and not (c.one_of_many and (c.backend, c.version) in searched)]
+
+    def is_passed_over(each: Candidate) -> bool:
+        return each.one_of_many and (each.backend, each.version) in searched and not _is_spoilt(stored, each.identity)
+
+    return [each for each in candidates if each.raced and not is_passed_over(each)]
 
 
 def track_records(neighbours: Iterable[Entry]) -> dict[Identity, float]:

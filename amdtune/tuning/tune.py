@@ -1,6 +1,7 @@
 """The one way into measuring: race what the results lack of a call, and store the trials."""
 
 import contextlib
+import dataclasses
 import logging
 from collections import Counter
 from typing import NamedTuple
@@ -29,6 +30,7 @@ logger = logging.getLogger("amdtune")
 
 NO_ROOM = Trial(STOCK, STOCK, reason="its race does not fit in the memory that is free")
 
+_DIED = "the process died while it ran"
 _MAX_SETBACKS = 3  # races of one key that a process may lose to its environment, or every call would race again
 _UNPROVEN = 1.1  # the track record of a candidate that has none
 
@@ -68,14 +70,14 @@ def tune(
             if not is_out_of_memory(error):
                 raise
             return [_failure(error)]
-        setbacks, field = [], entrants(call, args, policy, results.entries.get(place), terms.thrift)
+        setbacks, field = [], entrants(call, args, policy, _known(results, place, announce), terms.thrift)
         if terms.stock_failed or is_due(field, policy, place):
             with contextlib.suppress(OutOfTime), budget.turn():
                 for test in field.self_tests:  # they run while this race compiles
                     test.start()
                 setbacks = _race(call, args, blind, policy, budget, field, place, terms, announce)
                 if sum(test.wait(budget.remaining / 2) for test in field.self_tests if budget.is_waited_for):
-                    field = entrants(call, args, policy, results.entries.get(place), terms.thrift)
+                    field = entrants(call, args, policy, _known(results, place, announce), terms.thrift)
                     setbacks = _race(call, args, blind, policy, budget, field, place, terms, announce)
     left = unmeasured(call, policy, results.entries.get(place), field.candidates)
     return [*field.absent, *(Trial(*each.identity, reason="it was not reached") for each in left), *setbacks]
@@ -90,6 +92,14 @@ def is_due(field: Entrants, policy: Policy, place: Place) -> bool:
 def is_unfinished(absent: list[Trial]) -> bool:
     """Whether more time or memory would bring one of these into the race."""
     return any(trial.name and not trial.refused for trial in absent)
+
+
+def _known(results: Results, place: Place, announce: Announce | None) -> Entry | None:
+    """A program that died in a trial may have been killed from outside. A worker, which announces, can find out."""
+    stored = results.entries.get(place)
+    if stored is None or announce is None:
+        return stored
+    return dataclasses.replace(stored, trials={who: t for who, t in stored.trials.items() if t.reason != _DIED})
 
 
 def _race(
@@ -107,7 +117,7 @@ def _race(
     device, results, (machine, key) = args[0].device, policy.results, place
     results.refresh()  # another thread or process may have run this race meanwhile
     collect_epitaphs(results)
-    stored = results.entries.get(place)
+    stored = _known(results, place, announce)
     candidates = unmeasured(call, policy, stored, field.candidates)
     if not (candidates or is_miss(stored, policy) or terms.stock_failed) or _setbacks[results, key] >= _MAX_SETBACKS:
         return []
@@ -119,7 +129,7 @@ def _race(
             epitaph = None
             if candidate:
                 advance()
-                epitaph = line_at(place, call, Trial(*candidate.identity, reason="the process died while it ran"))
+                epitaph = line_at(place, call, Trial(*candidate.identity, reason=_DIED))
             (announce or attempts.announce)(epitaph)
 
         race = Race(call, args, policy, budget, on_attempt, Stock(call, policy, stored, terms.stock_failed))

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
+from amdtune.cache import line_at, results_at
+from amdtune.cache.records import place_of
 from amdtune.offline.recorded import run_recorded
 from amdtune.ops import Call
 from amdtune.ops.cases import cases
@@ -49,7 +51,11 @@ def test_record_tune_deploy(cli, results, tmp_path, fakes):
 
 
 def test_crashes_and_hangs_are_written_down_and_the_work_goes_on(cli, results):
+    """A program died in `quick`, too, but it was killed from outside."""
     record(results, 6)
+    (call,) = inventory_of(results).counts
+    epitaph = amdtune.Trial("quick", "kernel", reason="the process died while it ran")
+    results_at(results).add([line_at(place_of(call, torch.device("cpu")), call, epitaph)])
     errors = cli("tune", results, *PLUGIN, "--backends", "quick,crashes,hangs", "--timeout", 0.5)[1]
     (row,) = rows_of(cli, results)
     reasons = {trial["backend"]: trial["reason"] for trial in row["trials"]}

@@ -12,6 +12,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -465,6 +466,16 @@ def test_a_fault_of_the_environment_is_no_verdict_even_in_an_old_file(fakes, res
     results_at(results).add([line_at(place, entry.call, amdtune.Trial("fake", "needy", reason=explain(error)))])
     fake.fn = F.linear
     assert tune().candidate == "needy"
+
+
+@pytest.mark.parametrize("clock", ["device_time", "stock_device_time"])
+def test_a_bad_clock_in_an_old_file_is_no_verdict(fakes, results, clock):
+    fake = fakes.add(name="mistimed")
+    trial = replace(trial_of(tune(), "mistimed"), **{clock: 1e-9})
+    ((place, entry),) = results_at(results).entries.items()
+    results_at(results).add([line_at(place, entry.call, trial)])
+    fake.cost = 3
+    assert tune().backend == "stock"
 
 
 def test_what_won_for_a_neighbour_is_tried_first(fakes):

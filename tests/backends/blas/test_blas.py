@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 
 import amdtune
 from amdtune import _private
@@ -18,6 +19,7 @@ from amdtune.backends.blas import lt, roc
 from amdtune.backends.blas.lt_api import LINUX_NAMES, WINDOWS_NAMES, HipApi
 from amdtune.backends.blas.problem import problem_of
 from amdtune.backends.failures import blames_the_environment
+from amdtune.cache import line_at, results_at
 from amdtune.ops.cases import Case, cases, spec
 from amdtune.tuning import qualify, timing
 from amdtune.tuning.selftest import gate
@@ -124,6 +126,15 @@ def test_the_fastest_of_many_wins_and_only_a_few_are_stored(racing):
     assert racing.launches[-1] == 7
     assert len(set(racing.launches)) >= 9
     assert sum(trial.backend == racing.name for trial in row.trials) == qualify.PLACES
+
+
+def test_a_solution_that_an_old_file_has_with_a_bad_clock_races_again(racing, results):
+    tuned_linear(racing, 24)
+    ((place, entry),) = results_at(results).entries.items()
+    loser = max((trial for trial in entry.trials.values() if trial.backend == racing.name), key=lambda each: each.time)
+    results_at(results).add([line_at(place, entry.call, replace(loser, time=1e-9, device_time=1e-9, host_time=0))])
+    tuned_linear(racing, 24)
+    assert racing.launches[-1] == 7
 
 
 def test_a_winner_serves_its_bucket_with_no_more_timing(racing):
