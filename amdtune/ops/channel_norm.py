@@ -57,7 +57,7 @@ class ChannelNorm(Op):
             x[:, 0].mul_(max(args[-1], 1e-7) ** 0.5)  # one channel in which eps matters
 
     def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
-        return [switches.CUDNN_ENABLED] * (device_type == "cuda")
+        return switches.BATCH_NORM * (device_type == "cuda")
 
 
 class InstanceNorm(ChannelNorm, ImageOp):

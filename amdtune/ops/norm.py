@@ -17,7 +17,7 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune._private import aten
-from amdtune.ops import tokens
+from amdtune.ops import switches, tokens
 from amdtune.ops.base import Args, Bound, Cases, ImageOp, Op, as_float, as_int, as_ints, spells
 from amdtune.ops.cases import in_channels_last, spec
 from amdtune.ops.channel_norm import BATCH_NORM_TRAINING
@@ -127,6 +127,9 @@ class BatchNorm(ImageOp):
 
     def condition(self, *args: Any) -> None:
         args[2].abs_().add_(0.5)
+
+    def switches(self, device_type: str, dtype: torch.dtype) -> list[switches.Switch]:
+        return switches.BATCH_NORM * (device_type == "cuda")
 
     def awkward_cases(self, t: str) -> Cases:
         image, parameter = spec(t, 2, 24, 40, 36), spec(t, 24)

@@ -81,7 +81,11 @@ REDUCED_FP32 = {
 MKLDNN = _flag("mkldnn", _private.mkldnn_enabled, torch.backends.mkldnn, "enabled", True)
 BLAS = Switch("blas", _private.preferred_blas, _cuda.preferred_blas_library, "", _private.preferred_blas_number)
 TUNABLEOP = _switch("tunableop", _private.tunableop_enabled, torch.cuda.tunable.enable, False)
-_BEHIND_BLAS = [TUNABLEOP, _variable("rocblas.hipblaslt", "ROCBLAS_USE_HIPBLASLT")]
+_BEHIND_BLAS = [
+    TUNABLEOP,
+    _variable("rocblas.hipblaslt", "ROCBLAS_USE_HIPBLASLT"),
+    _variable("hipblaslt.selection", "TENSILE_SOLUTION_SELECTION_METHOD", meanings={"0": ""}),
+]
 # For ops whose stock may be made of matrix products. Their keys name the library only if it is not torch's default.
 INNER_GEMM = [replace(BLAS, read=_chosen_blas, default="default"), *_BEHIND_BLAS]
 _GEMM_PRECISION = {
@@ -119,7 +123,12 @@ CUDNN = [
     MIOPEN_FIND_MODE,
     MIOPEN_FIND_ENFORCE,
     MIOPEN_IMMEDIATE,
+    *(
+        _variable(f"miopen.{algorithm.lower()}", f"MIOPEN_DEBUG_CONV_{algorithm}", meanings={"1": ""})
+        for algorithm in ("DIRECT", "FFT", "GEMM", "IMPLICIT_GEMM", "WINOGRAD")
+    ),
 ]
+BATCH_NORM = [CUDNN_ENABLED, _variable("miopen.nhwc_batch_norm", "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM")]
 _NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"  # decides the layout of MIOpen's results
 MIOPEN_NHWC = _switch("miopen.nhwc", partial(os.getenv, _NHWC, ""), _NHWC, "")
 SDP_KERNELS = [

@@ -17,7 +17,8 @@ AOTRITON = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 
 
 def in_keys(dtype=torch.float16):
-    return {op: set(switched(switches_of(OPS[op], "cuda", dtype))) for op in (ATTENTION, "conv2d", "linear")}
+    ops = ATTENTION, "batch_norm", "conv2d", "linear"
+    return {op: set(switched(switches_of(OPS[op], "cuda", dtype))) for op in ops}
 
 
 def added(before, after):
@@ -33,6 +34,10 @@ def added(before, after):
         ("MIOPEN_FIND_MODE", "fast", {"conv2d": {"miopen.find_mode": "FAST"}}),
         ("MIOPEN_FIND_MODE", "DYNAMIC_HYBRID", {}),
         ("MIOPEN_FIND_ENFORCE", "3", {"conv2d": {"miopen.find_enforce": "3"}}),
+        ("MIOPEN_DEBUG_CONV_WINOGRAD", "0", {"conv2d": {"miopen.winograd": "0"}}),
+        ("MIOPEN_DEBUG_CONV_DIRECT", "1", {}),
+        ("PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM", "1", {"batch_norm": {"miopen.nhwc_batch_norm": "1"}}),
+        ("TENSILE_SOLUTION_SELECTION_METHOD", "2", {op: {"hipblaslt.selection": "2"} for op in ("linear", ATTENTION)}),
         ("ROCBLAS_USE_HIPBLASLT", "0", {op: {"rocblas.hipblaslt": "0"} for op in ("linear", ATTENTION)}),
     ],
 )
@@ -95,6 +100,7 @@ def test_without_miopen_a_convolution_is_a_matrix_product(miopen, prefer_hipblas
     monkeypatch.setattr(torch.backends.cudnn, "enabled", miopen)
     before = in_keys()
     assert (before["conv2d"], before[ATTENTION]) == (set() if miopen else {("cudnn", False)}, set())  # as in 0.1.0
+    assert before["batch_norm"] == before["conv2d"]
     prefer_hipblaslt()
     monkeypatch.setenv("ROCBLAS_USE_HIPBLASLT", "1")
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
