@@ -66,11 +66,19 @@ def test_it_is_unusable_on_a_chip_that_triton_rejects(on_amd, monkeypatch, arch,
     assert reason is None if usable else arch in reason
 
 
+def test_triton_windows_has_no_amd_driver_before_3_5(on_amd, monkeypatch):
+    on_amd("gfx1100")
+    monkeypatch.setattr(backend, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(triton, "__version__", "3.4.0")
+    assert "from version 3.5" in backend.why_unusable(GPU)
+
+
 @pytest.mark.parametrize(
     ("platform", "version", "advice"),
     [
         ("win32", "2.9.1+rocm7.2", '"triton-windows==3.5.*"'),
         ("win32", "2.10.0a0+rocm7.11", '"triton-windows==3.6.*"'),
+        ("win32", "2.8.0a0+gitfc14c65", "needs torch 2.9 or later"),
         ("win32", "2.99.0", "triton-windows, in the version that its page pairs with torch 2.99.0"),
         ("linux", "2.10.0+rocm7.1", "do not take PyPI's"),
     ],
@@ -81,6 +89,7 @@ def test_the_advice_to_install_fits_the_platform(monkeypatch, platform, version,
         patch.setattr(importlib.util, "find_spec", lambda _: None)
         patch.setattr(sys, "platform", platform)
         patch.setattr(torch, "__version__", version)
+        patch.setattr(torch.version, "hip", "7.1")
         reason = backend.why_unusable(GPU)
     assert advice in reason
 

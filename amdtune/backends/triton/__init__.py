@@ -15,7 +15,9 @@ from amdtune.ops import Args
 
 _OLDEST = (3, 4)
 _OLDEST_FOR_GFX906 = (3, 8)
-_FOR_TORCH = {"2.8": "3.4", "2.9": "3.5", "2.10": "3.6", "2.11": "3.6"}
+_OLDEST_FOR_WINDOWS = (3, 5)
+_NO_AMD_ON_WINDOWS = "triton-windows supports AMD from version 3.5, which needs torch 2.9 or later"
+_FOR_TORCH = {"2.9": "3.5", "2.10": "3.6", "2.11": "3.6", "2.12": "3.7", "2.13": "3.7"}
 
 
 def _interpreting() -> bool:
@@ -40,8 +42,10 @@ def why_unusable(device: torch.device) -> str | None:
 def _how_to_install() -> str:
     if sys.platform != "win32":
         return "ROCm's torch brings its own build: do not take PyPI's"
+    if torch.version.hip and torch.__version__.startswith("2.8."):
+        return _NO_AMD_ON_WINDOWS
     if version := _FOR_TORCH.get(".".join(torch.__version__.split(".")[:2])):
-        return f'On Windows, run: python -m pip install "triton-windows=={version}.*"'
+        return f'On Windows, run this with the same Python: python -m pip install "triton-windows=={version}.*"'
     return (
         f"On Windows, install PyPI's triton-windows, in the version that its page pairs with torch {torch.__version__}"
     )
@@ -49,6 +53,8 @@ def _how_to_install() -> str:
 
 def _why_no_target(chip: Chip, version: tuple[int, ...]) -> str | None:
     """Each compile would print a dump, and fail."""
+    if sys.platform == "win32" and version < _OLDEST_FOR_WINDOWS:
+        return _NO_AMD_ON_WINDOWS
     if chip.arch == "gfx906":
         return "Triton compiles for gfx906 only from version 3.8" if version < _OLDEST_FOR_GFX906 else None
     is_older = chip.arch.startswith("gfx8") or (chip.family, chip.multiplier) == ("cdna", "vector")
@@ -60,8 +66,10 @@ def _why_not_started() -> str | None:
         _private.start_triton()
     except Exception as error:
         needs = "a C compiler, on the PATH or named in CC, and Python's headers, as from the package python3-dev"
-        if sys.platform == "win32":  # triton-windows brings a compiler
-            needs = "Python's `include` and `libs` folders, which an embedded Python lacks"
+        if sys.platform == "win32":  # triton-windows prefers ROCm's clang-cl to the compiler that it brings
+            needs = (
+                "Visual Studio's C++ Build Tools, and the `include` and `libs` folders that an embedded Python lacks"
+            )
         return f"Triton could not start its driver ({explain(error)}). To build it, it needs {needs}"
     return None
 
