@@ -50,5 +50,6 @@ def _about_python(comfyui: Path, python: Path | None) -> str:
     quoted = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     return (
         "ComfyUI's Python lacks amdtune, or has an old one. Run this in amdtune's source folder, and restart ComfyUI:\n"
-        f"    {quoted([str(python), '-m', 'pip', 'install', '.'])}"
+        f"    {quoted([str(python)])} -m pip install "
+        "--no-deps . filelock msgspec platformdirs tabulate tqdm typing-extensions"  # so that its torch stays
     )
