@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import amdtune
-from amdtune.cli.errors import USAGE_STATUS, UsageError, tell
+from amdtune.cli.errors import INTERRUPTED_STATUS, USAGE_STATUS, UsageError, tell
 
 COMMANDS = ("run", "compare", "tune", "show", "merge", "doctor", "selftest", "install-comfyui")
 
@@ -37,3 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         tell(f"amdtune {arguments.command}", error)
         return USAGE_STATUS
+    except KeyboardInterrupt:
+        if arguments.command == "run":  # it is the program's
+            raise
+        return INTERRUPTED_STATUS

@@ -4,9 +4,11 @@ It starts no self-test and changes nothing.
 """
 
 import argparse
+import contextlib
 import platform
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from importlib import metadata
 
 import torch
 from tabulate import tabulate
@@ -18,7 +20,10 @@ from amdtune.cache import machine_of
 from amdtune.cli.doctor_advice import advice_for
 from amdtune.cli.errors import UsageError
 from amdtune.scope.report import printable
+from amdtune.tuning.selftest.findings import Findings
 from amdtune.tuning.selftest.gate import gate_of
+
+_TRITON_DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,11 +44,7 @@ def chosen_device(arguments: argparse.Namespace) -> torch.device:
 
 def run(arguments: argparse.Namespace) -> int:
     device = chosen_device(arguments)
-    print(describe_machine(device), end="\n\n")
-    rows = [[printable(cell) for cell in row] for row in _backends(device)]
-    print(tabulate(rows, ["backend", "state", "reason and remedy"], maxcolwidths=[None, None, 90]), end="\n\n")
-    advice = [textwrap.fill(printable(each), 116, subsequent_indent="  ") for each in advice_for(device)]
-    print("What costs speed:" if advice else "No setting that costs speed was found.", *advice, sep="\n- ")
+    print(describe_machine(device), describe_backends(device), describe_advice(device), sep="\n\n")
     return 0
 
 
@@ -51,13 +52,33 @@ def describe_machine(device: torch.device) -> str:
     machine = machine_of(device)
     facts = {
         "amdtune": amdtune.__version__,
-        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "Python": f"{platform.python_version()} on {platform.platform()}",
         "torch": machine.torch,
+        "Triton": ", ".join(_tritons()) or "none",
         "ROCm": f"HIP {torch.version.hip}" if torch.version.hip else f"none ({machine.runtime or 'no GPU in use'})",
+        "MIOpen" if torch.version.hip else "cuDNN": machine.dnn,
         "device": f"{device}: {machine.device}",
         "architecture": machine.arch,
     }
-    return tabulate(facts.items(), tablefmt="plain", disable_numparse=True)
+    if device.type == "cuda":
+        facts["memory"] = f"{torch.cuda.get_device_properties(device).total_memory / 2**30:.1f} GiB"
+    return tabulate([fact for fact in facts.items() if fact[1]], tablefmt="plain", disable_numparse=True)
+
+
+def describe_backends(device: torch.device, censor: Callable[[str], str] = str) -> str:
+    rows = [[printable(censor(cell)) for cell in row] for row in _backends(device)]
+    return tabulate(rows, ["backend", "state", "reason and remedy"], maxcolwidths=[None, None, 90])
+
+
+def describe_advice(device: torch.device) -> str:
+    advice = [textwrap.fill(printable(each), 116, subsequent_indent="  ") for each in advice_for(device)]
+    return "\n- ".join(["What costs speed:" if advice else "No setting that costs speed was found.", *advice])
+
+
+def _tritons() -> Iterator[str]:
+    for name in _TRITON_DISTRIBUTIONS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            yield f"{name} {metadata.version(name)}"
 
 
 def _backends(device: torch.device) -> Iterator[tuple[str, str, str]]:
@@ -71,13 +92,16 @@ def _backends(device: torch.device) -> Iterator[tuple[str, str, str]]:
 
 
 def _native_state(backend: str, device: torch.device) -> tuple[str, str]:
-    findings, retest = gate_of(backend, device).findings(), f"`amdtune selftest --backend {backend}`"
+    gate, retest = gate_of(backend, device), f"`amdtune selftest --backend {backend}`"
+    findings = gate.findings()
     about = f"version {registry.native(backend).version()}"
     if backend == "te":
         about += ", only when named in `backends` or already imported"
     if backend == "ck" and isinstance(reason := toolchain.find(), str):
         about += f". Convolution and group norm are missing: {reason}"
     if findings is None:
+        if lack := Findings.read(gate.path).lack:
+            about += f". Its last self-test ran into {lack}"
         return "untested", f"{about}. Its self-test runs when it is first needed, or now with {retest}"
     if findings.failure:
         return "unusable", f"{findings.failure}. Once that is put right, run {retest}"

@@ -3,6 +3,7 @@
 import sys
 
 USAGE_STATUS = 2
+INTERRUPTED_STATUS = 130
 
 
 class UsageError(Exception):

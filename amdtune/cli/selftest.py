@@ -1,14 +1,14 @@
 """Run every usable candidate against the reference, in child processes.
 
-The table says what works on this machine, and fits into a bug report. A run over all ops and dtypes also replaces
-what amdtune remembers of each backend's self-test. The exit status is 1 if anything failed.
+The table says what works on this machine. A run over all ops and dtypes also replaces what amdtune remembers of each
+backend's self-test. The exit status is 1 if anything failed.
 """
 
 import argparse
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 
@@ -20,8 +20,12 @@ from tqdm import tqdm
 from amdtune.backends import registry
 from amdtune.cli.doctor import add_device_argument, chosen_device, describe_machine
 from amdtune.cli.errors import UsageError
+from amdtune.cli.selftest_report import write_report
 from amdtune.kernels.views import FLOATS
+from amdtune.offline import benchmark
+from amdtune.offline.privacy import without_paths
 from amdtune.ops import OPS
+from amdtune.policy import Policy
 from amdtune.scope.report import printable
 from amdtune.tuning.selftest import examine
 from amdtune.tuning.selftest.findings import Finding, Findings
@@ -37,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", action="append", choices=[*FLOATS, "int8"], help="only this one; repeatable")
     parser.add_argument("--quick", action="store_true", help="three of each library's solutions a case, and not all")
     parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="add a short benchmark, and write a file to send us"
+    )
+    parser.add_argument(
         "--timeout",
         type=float,
         default=examine.STALL_SECONDS,
@@ -49,15 +56,35 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.timeout < 1e6:
         raise UsageError(f"--timeout is {arguments.timeout:g}: give seconds, above 0 and below a million")
     device = chosen_device(arguments)
+    if arguments.report:
+        write_report(arguments.report, device)
     reasons = {backend: registry.why_unusable(backend, device) for backend in arguments.backend or registry.BUILT_IN}
     found = _test_all([backend for backend, reason in reasons.items() if not reason], device, arguments)
-    rows = [row for backend, reason in reasons.items() for row in _rows(backend, reason, found.get(backend, []))]
-    print(describe_machine(device), tabulate(rows, _HEADERS, tablefmt="github"), sep="\n\n")
-    faults = [(backend, finding) for backend, findings in found.items() for finding in findings if finding.detail]
-    for number, (backend, finding) in enumerate(faults):
-        where = " ".join(filter(None, [backend, finding.op, finding.family, finding.case, finding.dtype]))
-        print("\n" * (not number) + f"- {where}: {printable(finding.detail)}")
+    faults = [
+        f"{' '.join(filter(None, [backend, each.op, each.family, each.case, each.dtype]))}: {each.detail}"
+        for backend, findings in found.items()
+        for each in findings
+        if each.detail
+    ]
+    print(describe_machine(device), _table(reasons, found), sep="\n\n")
+    print("".join(f"\n- {printable(fault)}" for fault in faults), flush=True)
+    if arguments.report:
+        shown = {backend: reason and without_paths(reason) for backend, reason in reasons.items()}
+        table = _table(shown, found)
+        write_report(arguments.report, device, table, faults)
+        write_report(arguments.report, device, table, faults, _benchmark(device, arguments))
+        print(printable(f"The report is in {arguments.report}"))
     return int(bool(faults) or not found)
+
+
+def _benchmark(device: torch.device, arguments: argparse.Namespace) -> benchmark.Benchmark:
+    print(f"Timing a few calls against stock, for up to {benchmark.SECONDS} s.", flush=True)
+    backends, ops = (frozenset(names) if names else None for names in (arguments.backend, arguments.op))
+    dtypes = [
+        *(each for each in arguments.dtype or () if each in FLOATS),
+        "float32" if device.type == "cpu" else "float16",
+    ]
+    return benchmark.run(Policy(backends, ops), device, dtypes[0])
 
 
 def _test_all(backends: Sequence[str], device: torch.device, arguments: argparse.Namespace) -> dict[str, list[Finding]]:
@@ -88,6 +115,11 @@ def _remember(path: Path, remembered: Path) -> None:
     remembered.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{remembered}.test.lock"):
         shutil.copyfile(path, remembered)
+
+
+def _table(unusable: Mapping[str, str | None], found: Mapping[str, list[Finding]]) -> str:
+    rows = [row for backend, reason in unusable.items() for row in _rows(backend, reason, found.get(backend, []))]
+    return tabulate(rows, _HEADERS, tablefmt="github")
 
 
 def _rows(backend: str, unusable: str | None, findings: Sequence[Finding]) -> Iterator[tuple[object, ...]]:

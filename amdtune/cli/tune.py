@@ -21,7 +21,7 @@ from tqdm import tqdm
 from amdtune.cache import Line, default_path, results_at
 from amdtune.cache.file import ResultsFile
 from amdtune.cli import common, flags
-from amdtune.cli.errors import UsageError
+from amdtune.cli.errors import INTERRUPTED_STATUS, UsageError
 from amdtune.offline import distributed, tunableop
 from amdtune.offline.inventory import Inventory, NotOurs
 from amdtune.offline.recorded import run_recorded, tune_recorded
@@ -130,7 +130,7 @@ def _follow(events: Iterable[Progress], work: Work) -> int:
                     states[state] += 1
                     bar.update()
         except KeyboardInterrupt:
-            status = 130
+            status = INTERRUPTED_STATUS
     left = total - states["tuned"] - states["known"] - states["skipped"]
     counts = f"{states['tuned']} tuned, {states['known']} already known, {states['skipped']} skipped"
     rest = f", {left} left: run the command again to go on" if left else ""

@@ -40,8 +40,15 @@ def advice_on(monkeypatch):
     for name in ("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "MIOPEN_FIND_MODE", "PYTORCH_MIOPEN_SUGGEST_NHWC"):
         monkeypatch.delenv(name, raising=False)
 
-    def advice(arch="gfx1151", fused=True, nhwc=False):
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(gcnArchName=arch))
+    def advice(arch="gfx1100", fused=True, nhwc=False, platform="linux", integrated=(False,), built_for=()):
+        gpus = [
+            types.SimpleNamespace(gcnArchName=f"{arch}:xnack-", name="Radeon", total_memory=2**34, is_integrated=each)
+            for each in integrated
+        ]
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda at: gpus[getattr(at, "index", at)])
+        monkeypatch.setattr(torch.cuda, "device_count", gpus.__len__)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for)
+        monkeypatch.setattr(doctor_advice, "sys", types.SimpleNamespace(platform=platform))
         monkeypatch.setattr(doctor_advice, "has_fused_attention", lambda _: fused)
         monkeypatch.setattr(_private, "miopen_keeps_channels_last", lambda _: nhwc)
         return " ".join(doctor_advice.advice_for(torch.device("cuda:0")))
@@ -79,11 +86,51 @@ def test_a_missing_gpu_gets_its_platforms_remedy(platform, remedy, other, monkey
     assert other not in advice
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_it_says_when_attention_falls_back_to_math(fused, advice_on):
-    advice = advice_on(fused=fused)
-    assert ("math kernel" in advice) == ("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1" in advice) == (not fused)
-    assert "PYTORCH_MIOPEN_SUGGEST_NHWC=1" in advice
+@pytest.mark.parametrize(("arch", "may_opt_in"), [("gfx1201", True), ("gfx1030", False), ("gfx908", False)])
+def test_it_says_when_attention_falls_back_to_math(arch, may_opt_in, advice_on):
+    assert "math kernel" not in advice_on(arch)
+    advice = advice_on(arch, fused=False)
+    assert "math kernel" in advice
+    assert ("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1" in advice) == ("slower or wrong" in advice) == may_opt_in
+
+
+@pytest.mark.parametrize(
+    ("machine", "advised"),
+    [
+        ({"arch": "gfx1100"}, set()),
+        ({"arch": "gfx1151", "integrated": [True]}, {"amd-ttm"}),
+        ({"arch": "gfx1151", "integrated": [True], "platform": "win32"}, {"Variable Graphics Memory"}),
+        ({"arch": "gfx1036", "integrated": [True, False], "platform": "win32"}, {"also has a card: cuda:1"}),
+        ({"arch": "gfx942", "integrated": [True]}, {"numa_balancing=0"}),  # MI300A
+        ({"arch": "gfx1031", "built_for": ["gfx1030", "gfx90a:xnack-"]}, {"none for gfx1031"}),
+        ({"arch": "gfx90a", "built_for": ["gfx1030", "gfx90a:xnack-"]}, {"numa_balancing=0"}),
+    ],
+)
+def test_each_kind_of_machine_gets_its_own_advice(machine, advised, advice_on, monkeypatch, tmp_path):
+    (balancing := tmp_path / "numa_balancing").write_text("1\n")
+    monkeypatch.setattr(doctor_advice, "_NUMA_BALANCING", balancing)
+    advice = advice_on(**machine)
+    topics = (
+        "amd-ttm",
+        "Variable Graphics Memory",
+        "also has a card: cuda:1",
+        "numa_balancing=0",
+        f"none for {machine['arch']}",
+    )
+    assert {topic for topic in topics if topic in advice} == advised
+
+
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+def test_the_override_of_the_chip_is_not_called_safe_to_unset(platform, advice_on, monkeypatch):
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "11.0.0")
+    assert ("the GPU stops working" in advice_on(platform=platform)) == (platform == "linux")
+
+
+@pytest.mark.parametrize(("tuning", "searches"), [("1", True), ("0", False)])
+def test_tunableop_is_named_only_while_it_searches_and_with_what_it_gains(tuning, searches, advice_on, monkeypatch):
+    monkeypatch.setenv("PYTORCH_TUNABLEOP_ENABLED", "1")
+    monkeypatch.setenv("PYTORCH_TUNABLEOP_TUNING", tuning)
+    assert ("GEMM. Without it stock may get a slower kernel" in advice_on()) == searches
 
 
 @pytest.mark.gpu
@@ -98,6 +145,7 @@ def test_it_asks_torch_whether_attention_is_fused(device):
         (["doctor", "--device", "cuda:99"], "there is no device 'cuda:99'"),
         (["selftest", "--device", "gpu"], "there is no device 'gpu'"),
         (["selftest", "--timeout", "nan"], "--timeout is nan"),
+        (["selftest", "--report", "."], "cannot write ."),
     ],
 )
 def test_bad_options_are_one_line(arguments, message, capsys):

@@ -1,10 +1,12 @@
 """The self-test, with real child processes, on a stand-in backend that takes the place of `rocblas`."""
 
 import os
+import re
 import sys
 import threading
 import time
 import types
+import unittest.mock
 from pathlib import Path
 
 import pytest
@@ -13,10 +15,10 @@ import torch.nn.functional as F
 
 import amdtune
 from amdtune.backends import registry
-from amdtune.cli import main
+from amdtune.cli import main, selftest
 from amdtune.tuning import timing, worker
 from amdtune.tuning.selftest import examine, gate
-from amdtune.tuning.selftest.findings import Findings
+from amdtune.tuning.selftest.findings import Finding, Findings
 from amdtune.tuning.timing import Timing
 from tests.fakes import only_row, run_python, start_python, trial_of
 from tests.platforms import ABORTED, OWN_TERMINAL, on_windows_or_in_full, press_ctrl_c
@@ -140,10 +142,13 @@ def test_a_lack_of_memory_is_not_remembered(misbehave, fault):
 
 @pytest.mark.parametrize("fault", [pytest.param("headless", marks=on_windows_or_in_full), "needy"])
 @pytest.mark.filterwarnings("ignore:amdtune. tuning goes on without the rocblas")
-def test_a_fault_of_the_environment_holds_for_one_process(misbehave, fault):
+def test_a_fault_of_the_environment_holds_for_one_process(misbehave, fault, capsys):
     children = misbehave(fault)
     assert [tuned_gelu(width).backend for width in (8, 16)] == ["stock", "stock"]
     assert children() == 1
+    forget_backends()
+    main(["doctor", "--device=cpu"])
+    assert "Its last self-test ran into" in capsys.readouterr().out
     misbehave("")
     for _ in range(2):
         forget_backends()
@@ -262,10 +267,36 @@ def test_the_command_names_what_failed_and_ends_a_hang(misbehave, capsys):
     assert gate.untested("rocblas", CPU)  # a part of the cases is no verdict
 
 
-def test_the_command_tests_the_torch_backend(capsys):
-    assert main(["selftest", "--device=cpu", "--backend=torch", "--op=linear", "--dtype=float32"]) == 0
+def test_the_command_tests_the_torch_backend_and_writes_a_report(pretend_gpu, capsys, monkeypatch, results, tmp_path):
+    private = tmp_path / "Acme Secret"
+    monkeypatch.setattr(registry.native("rocblas"), "why_unusable", lambda _: f"{private / 'librocblas.so'} is too old")
+    fault = Finding("linear", "mine", "ragged", "float32", 0, 1, False, f"no {private / 'x.h'}")
+    test = selftest._test
+    monkeypatch.setattr(selftest, "_test", lambda *args: [*test(*args), fault])
+    options = ["--backend=torch", "--backend=rocblas", "--op=linear", "--dtype=float32"]
+    assert main(["selftest", "--device=cpu", *options, f"--report={tmp_path / 'report.md'}"]) == 1
     (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("| torch"))
-    assert int(row.split("|")[4]) >= 6
+    assert (int(row.split("|")[4]) >= 6, int(row.split("|")[5])) == (True, 1)
+
+    text = (tmp_path / "report.md").read_text("utf-8")
+    sections = dict(section.split("\n", 1) for section in text.split("## ")[1:])
+    assert torch.__version__ in sections["Machine"]
+    assert all(backend in sections["Backends"] for backend in registry.BUILT_IN)
+    assert "<path>/librocblas.so is too old" in sections["Backends"]
+    assert sections["Failures"].split("\n")[2:-2] == ["- torch linear mine ragged float32: no <path>/x.h"]
+    assert re.search(
+        r"linear +1x4096 4096x4096 +float32 +1 +\S+ +[\d.]+ +\d\.\d\d", sections["Benchmark against stock"]
+    )
+    assert not re.search(f"Secret|{tmp_path.name}", text)
+    assert not results.exists()
+
+
+def test_a_run_that_is_interrupted_leaves_a_report_of_what_it_had(monkeypatch, tmp_path):
+    monkeypatch.setattr(selftest, "_test", lambda *_: [Finding("linear", "mine", "", "", 0, 1, False, "it is off")])
+    monkeypatch.setattr(selftest, "_benchmark", unittest.mock.Mock(side_effect=KeyboardInterrupt))
+    assert main(["selftest", "--device=cpu", "--backend=torch", f"--report={tmp_path / 'report.md'}"]) == 130
+    text = (tmp_path / "report.md").read_text("utf-8")
+    assert ("torch linear mine: it is off" in text, text.count("It did not finish.")) == (True, 1)
 
 
 def test_on_a_cpu_no_native_backend_imports_a_library_or_starts_a_process():

@@ -35,15 +35,16 @@ def save(path: Path, line: Line) -> None:
         file.append([line])
 
 
-def forget_provisional(path: Path) -> None:
-    """So that those cases are run again."""
+def forget_lacks(path: Path) -> None:
+    """So that the cases which met a fault of the environment run again."""
     with ResultsFile(path).lock():
-        if any(map(_is_provisional, lines := _lines_in(path))):
-            path.write_bytes(b"".join(encode(line) for line in lines if not _is_provisional(line)))
+        if any(map(_lack_in, lines := _lines_in(path))):
+            path.write_bytes(b"".join(encode(line) for line in lines if not _lack_in(line)))
 
 
-def _is_provisional(line: Line) -> bool:
-    return any(blames_the_environment(trial.reason) for trial in line.trials)
+def _lack_in(line: Line) -> str | None:
+    """A fault of the environment."""
+    return next((trial.reason for trial in line.trials if blames_the_environment(trial.reason)), None)
 
 
 def _lines_in(path: Path) -> list[Line]:
@@ -54,7 +55,7 @@ def _lines_in(path: Path) -> list[Line]:
 
 class Findings:
     def __init__(self, lines: Sequence[Line]) -> None:
-        self.are_provisional = any(map(_is_provisional, lines))  # they hold only for the process that found them
+        self.lack = next(filter(None, map(_lack_in, lines)), None)  # with one, they hold only for this process
         self.done: set[str] = set()  # cases, as text
         self.built: set[Path] = set()
         families: defaultdict[tuple[str, ...], list[Trial]] = defaultdict(list)

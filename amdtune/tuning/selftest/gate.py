@@ -19,7 +19,7 @@ from amdtune.folders import cache_folder
 from amdtune.kernels.chip import chip_of
 from amdtune.ops import Args
 from amdtune.tuning.selftest import examine
-from amdtune.tuning.selftest.findings import Findings, forget_provisional
+from amdtune.tuning.selftest.findings import Findings, forget_lacks
 
 logger = logging.getLogger("amdtune")
 
@@ -59,7 +59,7 @@ class Gate:
         """None until a test has ended. The process that started it warns once of a crash."""
         if self._findings is None and self._deadline is None:
             so_far = Findings.read(self.path)
-            if so_far.cover(self.cases) and not (so_far.are_provisional or self._has_lost_builds(so_far)):
+            if so_far.cover(self.cases) and not (so_far.lack or self._has_lost_builds(so_far)):
                 self._findings = so_far
         if self._findings and self._owes_warning:
             self._owes_warning = False
@@ -98,7 +98,7 @@ class Gate:
             with FileLock(f"{self.path}.test.lock"):  # the ranks of a job share one test
                 if self._has_lost_builds(Findings.read(self.path)):
                     self.path.unlink()
-                forget_provisional(self.path)
+                forget_lacks(self.path)
                 examine.examine(self.path, self.backend, self.device, self.cases, quick=True, detached=True)
                 findings = Findings.read(self.path)
         except (examine.Interrupted, OSError) as error:  # not on disk, so the next process tries again
