@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from amdtune import _private
 from amdtune._private import aten
 from amdtune.ops import switches
 from amdtune.ops.base import Bound, Cases, Op, as_int, as_ints, spells, wide_dtype
@@ -118,6 +119,8 @@ class Conv(Op):
     def flows_channels_last(self, *args: Any) -> bool:
         """A convolution starts the flow. On a CPU, a 16-bit result could reach one that hangs on it."""
         x, weight = args[:2]
+        if not x.is_cpu and switches.miopen_searches() and _private.miopen_keeps_channels_last(4):
+            return False  # every later convolution would be a new problem, with a search of its own
         return x.ndim == weight.ndim > 3 and weight.shape[0] > 1 and not (x.is_cpu and x.element_size() == 2)
 
     def work(self, *specs: Any) -> int:

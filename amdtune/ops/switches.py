@@ -148,6 +148,13 @@ ROCM_ATTENTION = [
 ]
 
 
+def miopen_searches() -> bool:
+    """Whether each new problem sets MIOpen compiling and timing its kernels. That can take minutes, and cannot be
+    interrupted."""
+    is_fast = MIOPEN_FIND_MODE.value() == "FAST" and not MIOPEN_FIND_ENFORCE.value()
+    return bool(torch.version.hip and CUDNN_ENABLED.value()) and not (is_fast or MIOPEN_IMMEDIATE.value())
+
+
 def _without_dnn(switch: Switch) -> Switch:
     return replace(switch, read=lambda: switch.default if _private.cudnn_enabled() else switch.read())
 

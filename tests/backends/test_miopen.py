@@ -12,7 +12,7 @@ import amdtune
 from amdtune import _private
 from amdtune.backends import backend_names, miopen, offers, registry
 from amdtune.backends.torch import dnn
-from amdtune.ops import OPS
+from amdtune.ops import OPS, describe
 from amdtune.ops.cases import cases
 from tests.contract import sample_of, verify
 from tests.fakes import only_row, trial_of
@@ -97,6 +97,15 @@ def test_a_switched_off_miopen_races_only_on_request(monkeypatch):
 def test_the_layout_routes_decline_where_torch_would_copy_back(monkeypatch):
     monkeypatch.setattr(_private, "miopen_keeps_channels_last", lambda _: False)
     assert searchers(["miopen"], named=True) == {"miopen/as_conv2d", "miopen/as_forward", "miopen/upcast"}
+
+
+@pytest.mark.parametrize(("mode", "nhwc", "flows"), [("", True, False), ("FAST", True, True), ("", False, True)])
+def test_results_stay_channels_last_only_where_that_starts_no_search(mode, nhwc, flows, monkeypatch):
+    monkeypatch.setenv("MIOPEN_FIND_MODE", mode)
+    monkeypatch.setattr(_private, "miopen_keeps_channels_last", lambda _: nhwc)
+    x, weight = torch.empty(1, 8, 16, 16, device="meta"), torch.empty(8, 8, 3, 3, device="meta")
+    call = describe(OPS["conv2d"], (x, weight, None, (1, 1), (1, 1), (1, 1), 1), keep_strides=False)
+    assert call.channels_last == flows
 
 
 def test_the_report_names_the_remedies(fakes, monkeypatch):

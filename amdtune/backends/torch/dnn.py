@@ -15,10 +15,7 @@ def uses_miopen(device: torch.device) -> bool:
 
 
 def miopen_searches(device: torch.device) -> bool:
-    """Whether each new problem sets MIOpen compiling and timing its kernels. That can take minutes, and cannot be
-    interrupted."""
-    is_fast = switches.MIOPEN_FIND_MODE.value() == "FAST" and not switches.MIOPEN_FIND_ENFORCE.value()
-    return uses_miopen(device) and not (is_fast or switches.MIOPEN_IMMEDIATE.value())
+    return not why_not_rocm(device) and switches.miopen_searches()
 
 
 def why_search(device: torch.device) -> str | None:
