@@ -7,11 +7,12 @@ from amdtune.intercept.miss import UntunedError
 from amdtune.offline.compare import compare
 from amdtune.offline.comparison import Comparison
 from amdtune.ops import Tolerance
-from amdtune.scope.report import Report, Row, WholeCall
+from amdtune.scope.report import PassedOn, Report, Row, WholeCall
 from amdtune.scope.scope import Scope, disable, enable, report, tune_pending, tuned
 
 __all__ = [
     "Comparison",
+    "PassedOn",
     "Report",
     "Row",
     "Scope",

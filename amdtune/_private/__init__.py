@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from amdtune._private.calls import *
+from amdtune._private.causal_bias import *
 from amdtune._private.compiler import *
 from amdtune._private.graphs import *
 from amdtune._private.guards import *

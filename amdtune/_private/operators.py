@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 _C: Any = torch._C
 _torch: Any = torch
 aten: Any = torch.ops.aten
 
 
+map_only = _pytree.tree_map_only
 convolution = _torch._convolution
 scaled_mm = _torch._scaled_mm
 scaled_mm_spellings = (scaled_mm, aten._scaled_mm)

@@ -24,6 +24,7 @@ class Candidate:
     compiles: bool = False  # `build` is slow, and may run on another thread
     one_of_many: bool = False  # a library's solution: only the fastest few of them are checked, raced and stored
     raced: bool = True  # if not, it can run the call but is offered only to serve a trial stored or borrowed for it
+    rough_rtol: float = 0.0  # the error that it has by design, if any. It races only under a tolerance of the user's
 
     @classmethod
     def of(cls, fn: Kernel, backend: str, name: str, version: str, supports: Supports | None = None) -> "Candidate":

@@ -16,7 +16,10 @@ _MATRIX_OPS = (
     "matmul",
     "addmm",
     "grouped_mm",
+    "int_mm",
     "scaled_mm",
+    "block_scaled_mm",
+    "attention",
     "conv",
     "scaled_dot_product_attention",
 )  # how names start
@@ -37,10 +40,10 @@ def supports_unless(refusal: Callable[..., str | None], op: str, chip: Chip) -> 
 
 
 def common_refusal(op: str, chip: Chip, specs: Args) -> str | None:
-    if op == "scaled_mm":
+    if OPS[op].takes_fp8:
         if not {specs[0].dtype, specs[1].dtype} <= set(chip.fp8_dtypes):
             return f"{chip.arch} does not multiply these FP8 types"
-    elif specs[0].dtype not in FLOATS:
+    elif specs[0].dtype not in FLOATS and op != "int_mm":
         return f"it has no {specs[0].dtype} form"
     least = LEAST_MULTIPLY_ADDS if op.startswith(_MATRIX_OPS) else LEAST_ELEMENTS
     return "the call is too small to gain" if OPS[op].work(*specs) < least else None

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from amdtune import _private
+
 _DEEPEST = 3  # steps from a variable to a function, as in `torch.nn.functional.layer_norm`
 _MOST_ITEMS = 64  # of a container
 
@@ -23,6 +25,8 @@ _known: weakref.WeakKeyDictionary[CodeType, dict[tuple[str, int], bool]] = weakr
 def drops_other_results(caller: FrameType | None, public_name: str, operator: Any) -> bool:
     if caller is None:
         return False
+    if _private.is_causal_bias_code(caller.f_back):  # behind the operator's own `__call__`
+        return True
     known, key = _known.setdefault(caller.f_code, {}), (caller.f_code.co_filename, id(operator))
     if key not in known:
         reachable = set(map(id, _reachable(caller)))

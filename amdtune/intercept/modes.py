@@ -14,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from amdtune import _private
 from amdtune._private import aten
-from amdtune.intercept import layout
+from amdtune.intercept import layout, subclasses
 from amdtune.intercept.callers import drops_other_results
-from amdtune.intercept.recognise import can_be_guarded
+from amdtune.intercept.recognise import OTHER_RESULTS, can_be_guarded
 from amdtune.intercept.resolve import resolve
 from amdtune.intercept.stay import CURRENT, Stay, first_open
 from amdtune.ops import SPELLINGS, Spelling
 from amdtune.ops.base import SPELLINGS_BY_ID
+from amdtune.ops.conv import CONVS
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
 from amdtune.ops.einsum import contraction
 from amdtune.ops.training import STEPS, Step
@@ -101,12 +102,12 @@ def _is_view_of_our_layout(func: Any, stay: Stay | None) -> bool:
 
 # Inference mode hands a dispatch mode these whole, and other grad modes in pieces. Taking them apart gives one key.
 _COMPOSITES = {id(op.default) for op in (aten.linear, aten.matmul, aten.linalg_matmul, aten.einsum, aten.tensordot)}
-_CONV_BACKWARD = aten.convolution_backward.default
+_CONV_BACKWARD, _EMPTY = aten.convolution_backward.default, aten.empty.memory_format
 
 
 @functools.cache
 def _exposed(spelling: Spelling) -> Spelling:
-    return dataclasses.replace(spelling, stock_only="the caller may use this operator's other results")
+    return dataclasses.replace(spelling, stock_only=OTHER_RESULTS)
 
 
 class DispatchMode(_private.QuietDispatchMode):
@@ -138,8 +139,13 @@ class DispatchMode(_private.QuietDispatchMode):
             return layout.view_anyway(func, args, _NO_KWARGS)
 
     def _run(self, stay: Stay | None, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if stay is None or stay.kind != "dispatch" or types:
+        if func is _EMPTY and _private.is_causal_bias_code(sys._getframe(2)):
+            return _private.as_causal_bias(func(*args, **kwargs))  # under a mode, torch cannot make one of a tensor
+        if stay is None or stay.kind != "dispatch":
             return func(*args, **kwargs)
+        if types:
+            spelling = SPELLINGS_BY_ID.get(id(func))
+            return subclasses.run(stay, spelling, func, args, kwargs, resolve) if spelling else func(*args, **kwargs)
         if id(func) in _COMPOSITES and all(_private.has_plain_memory(a) for a in args if isinstance(a, torch.Tensor)):
             with self:
                 return _private.decompose(func, *args, **kwargs)
@@ -158,14 +164,20 @@ class DispatchMode(_private.QuietDispatchMode):
 
 def _conv_backward(stay: Stay, *args: Any) -> Any:
     """Each gradient is an op of its own, with its own winner."""
-    grad, x, weight, _, stride, padding, dilation, transposed, _, groups, wanted = args
+    grad, x, weight, _, stride, padding, dilation, transposed, output_padding, groups, wanted = args
     halves = INPUT_GRADIENT, WEIGHT_GRADIENT
-    if transposed or not x.numel() or not any(stay.policy.covers(op.name) for op in halves):
+    if not x.numel() or not any(stay.policy.covers(op.name) for op in halves):
         return _CONV_BACKWARD(*args)
-    op_args = grad, x, weight, stride, padding, dilation, groups
+    geometry = stride, padding, dilation, groups
+    calls = [(op.stock, (grad, x, weight, *geometry)) for op in halves]
+    if transposed:  # its gradients are a plain convolution of `grad`, and the weight's gradient of that one
+        if any(more >= step for more, step in zip(output_padding, stride, strict=False)):
+            return _CONV_BACKWARD(*args)
+        forward = CONVS[x.ndim - 2].stock
+        calls = [(forward, (grad, weight, None, *geometry)), (WEIGHT_GRADIENT.stock, (x, grad, weight, *geometry))]
     gradients = [
-        route_call(stay, SPELLINGS[op.stock], op.stock, op_args, _NO_KWARGS) if needed else None
-        for op, needed in zip(halves, wanted, strict=False)
+        route_call(stay, SPELLINGS[func], func, op_args, _NO_KWARGS) if needed else None
+        for (func, op_args), needed in zip(calls, wanted, strict=False)
     ]
     return *gradients, grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None
 

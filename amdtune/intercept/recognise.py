@@ -17,6 +17,7 @@ from amdtune.ops.in_place import InPlace
 from amdtune.policy import Kind, Policy
 
 FORWARD_GRADIENTS = "forward-mode gradients are on"
+OTHER_RESULTS = "the caller may use this operator's other results"
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _COMPARABLE = (type(None), numbers.Number, str, torch.dtype)
@@ -50,7 +51,8 @@ def bind(spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Bound:
 
 
 def bind_any(spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Bound:
-    return spelling.bind(*args, **{name: value for name, value in kwargs.items() if name != "out" or value is not None})
+    bound = spelling.bind(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+    return bound if kwargs.get("out") is None else bound._replace(obstacle="it writes into `out`")
 
 
 def recognise(
@@ -60,7 +62,7 @@ def recognise(
     with _private.without_function_modes():
         try:
             op, op_args, obstacle = bind_any(spelling, args, kwargs)
-        except (AttributeError, TypeError, ValueError):
+        except (AttributeError, IndexError, TypeError, ValueError):
             return None
         plain = all(arg is None or isinstance(arg, (Tensor, int, float, str, tuple, torch.dtype)) for arg in op_args)
         if not (plain and isinstance(op_args[0], Tensor) and policy.covers(op.name)):
@@ -79,7 +81,9 @@ def recognise(
         switches.append(torch.is_grad_enabled)
     switches.append(_private.count_dispatch_modes)
 
-    if op.autocast == "varies" and torch.is_autocast_enabled(device.type):
+    if spelling.inside and kind != "dispatch":
+        obstacle = OTHER_RESULTS
+    elif op.autocast == "varies" and torch.is_autocast_enabled(device.type):
         obstacle = "autocast is on, and its rule for this op varies"
     elif _private.forward_ad_level() >= 0:
         obstacle = FORWARD_GRADIENTS

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from amdtune import _private
 from amdtune.ops import switches, tokens
-from amdtune.ops.base import Args, Bound, Cases, Op, as_float, broadcasts_to, spells, wide_dtype
+from amdtune.ops.base import Args, Autocast, Bound, Cases, Op, as_float, broadcasts_to, spells, wide_dtype
 from amdtune.ops.cases import spec
 from amdtune.ops.family import Kin, freed
 from amdtune.ops.pieces import Piece, Share, cut
@@ -27,7 +27,7 @@ def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
 
 
 class Attention(Op):
-    autocast = "lower"
+    autocast: Autocast = "lower"
     may_return_a_slice = True  # where stock pads the heads
     fp32_rtol = 2e-5
 
@@ -178,7 +178,7 @@ def _attention(
 
 
 @spells(_private.cpu_flash_attention, inside=ATTENTION.name)
-def _cpu_flash(
+def bind_fused(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -190,21 +190,6 @@ def _cpu_flash(
 ) -> Bound:
     grouped = query.shape[1:2] != key.shape[1:2]
     return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
-
-
-@spells(_private.flash_attention, inside=ATTENTION.name)
-def _flash(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-) -> Bound:
-    if is_causal and query.shape[-2] != key.shape[-2]:
-        raise TypeError("this kernel's causal mask is aligned at the bottom right")
-    return _cpu_flash(query, key, value, dropout_p, is_causal, scale=scale)
 
 
 @spells(_private.efficient_attention, _private.cudnn_attention, inside=ATTENTION.name)
@@ -219,4 +204,4 @@ def _with_bias(
     *,
     scale: float | None = None,
 ) -> Bound:
-    return _cpu_flash(query, key, value, dropout_p, is_causal, attn_mask=attn_bias, scale=scale)
+    return bind_fused(query, key, value, dropout_p, is_causal, attn_mask=attn_bias, scale=scale)

@@ -8,7 +8,7 @@ for each head of the keys.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,32 +64,37 @@ class Backward(NamedTuple):
             gradients.append(out)
         return *gradients, *[None] * (self.kernel == "efficient")
 
-    def in_chunks(self, dtype: torch.dtype) -> Tensor:
-        """From the operands alone, a few queries at a time."""
+    def in_chunks(self, dtype: torch.dtype, product: Callable[[Tensor, Tensor], Tensor] = torch.bmm) -> Tensor:
+        """From the operands alone, a few queries at a time. `product` takes `dtype`, and gives at least fp32."""
         (batch, heads, keys, _), queries, scale = self.key.shape, self.query.shape[2], scale_of(self.query, self.scale)
-        key, value = (each.to(dtype).unsqueeze(2) for each in (self.key, self.value))
-        joined = key.new_zeros((batch, heads, sum(self.widths)))
-        shapes = (-1, queries, key.shape[-1]), key.shape[2:], value.shape[2:]
+        key, value = (each.to(dtype).flatten(0, 1) for each in (self.key, self.value))
+        joined = key.new_zeros((len(key), sum(self.widths)), dtype=torch.promote_types(dtype, torch.float32))
+        shapes = (-1, queries, key.shape[-1]), key.shape[1:], value.shape[1:]
         parts = zip(joined.split_with_sizes(self.widths, -1), shapes, strict=True)
         to_query, to_key, to_value = (part.unflatten(-1, shape) for part, shape in parts)
         step = max(1, _SCORES_AT_ONCE // (batch * self.query.shape[1] * keys))
         for start in range(0, queries, step):
             rows, seen = slice(start, start + step), slice(start + step if self.causal else keys)
-            query, grad = (each[:, :, rows].to(dtype).unflatten(1, (heads, -1)) for each in (self.query, self.grad))
-            scores = (query @ key[..., seen, :].mT).mul_(scale)
-            if self.causal:
-                scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(start + 1), -math.inf)
-            if self.mask is not None:
-                scores += self.mask.expand(batch, self.query.shape[1], queries, keys)[:, :, rows].unflatten(
-                    1, (heads, -1)
-                )
-            shares = scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) == -math.inf, 0)
-            scores = (grad @ value[..., seen, :].mT).mul_(shares)
-            scores.addcmul_(shares, scores.sum(-1, keepdim=True), value=-1).mul_(scale)
-            to_query[..., rows, :] = scores @ key[..., seen, :]
-            to_key[:, :, 0, seen] += scores.flatten(2, 3).mT @ query.flatten(2, 3)
-            to_value[:, :, 0, seen] += shares.flatten(2, 3).mT @ grad.flatten(2, 3)
-        return joined  # type: ignore[no-any-return]
+            # The query heads of a group become more rows.
+            query, grad = (t[:, :, rows].to(dtype).reshape(len(key), -1, t.shape[3]) for t in (self.query, self.grad))
+            shares = self._shares(product(query, key[:, seen].mT).mul_(scale), rows)
+            scores = product(grad, value[:, seen].mT).mul_(shares)
+            scores = scores.addcmul_(shares, scores.sum(-1, keepdim=True), value=-1).to(dtype)
+            to_query[:, :, rows] = product(scores, key[:, seen]).mul_(scale).unflatten(1, (to_query.shape[1], -1))
+            to_key[:, seen].add_(product(scores.mT, query), alpha=scale)
+            to_value[:, seen] += product(shares.to(dtype).mT, grad)
+        return joined.view(batch, heads, -1)  # type: ignore[no-any-return]
+
+    def _shares(self, scores: Tensor, rows: slice) -> Tensor:
+        """The softmax of these rows' scores."""
+        by_head = scores.view(*self.query.shape[:2], -1, scores.shape[-1])
+        if self.causal:
+            future = scores.new_ones(by_head.shape[-2:], dtype=torch.bool).triu_(rows.start + 1)
+            by_head.masked_fill_(future, -math.inf)
+        if self.mask is None:
+            return scores.softmax(-1)
+        by_head += self.mask.expand(*self.query.shape[:3], self.key.shape[2])[:, :, rows, : scores.shape[-1]]
+        return scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) == -math.inf, 0)
 
 
 def _forward(kernel: str, query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, scale: Any) -> Any:

@@ -83,6 +83,5 @@ def _grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Bound:
-    if bias is not None or out_dtype not in (None, input.dtype):
-        raise TypeError("a bias, or a result of another dtype")
-    return Bound(GROUPED_MM, (input, mat2, offs))
+    is_plain = bias is None and out_dtype in (None, input.dtype)
+    return Bound(GROUPED_MM, (input, mat2, offs), None if is_plain else "it has a bias, or a result of another dtype")

@@ -11,6 +11,8 @@ from amdtune.ops.family import Kin, with_free_rows
 from amdtune.ops.gemm import MATMUL
 from amdtune.ops.pieces import Piece, Share
 
+EXACT_TERMS = 2**10  # products of two int8 numbers, whose sum fp32 still holds exactly
+
 
 class IntMatmul(Op):
     """Its rows have no buckets. A race would try stock at an odd number of them, which libraries may reject."""

@@ -10,11 +10,12 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.ops import switches, tokens
 from amdtune.ops.base import Args, Bound, Cases, Op, spells, wide_dtype
+from amdtune.ops.block_scaled_mm import BLOCK_SCALED_MM
 from amdtune.ops.cases import spec
 from amdtune.ops.family import Kin, freed, with_free_rows
 from amdtune.ops.pieces import Piece, Share, cut, longest
 
-_TENSOR_WISE, _ROW_WISE = 0, 1  # torch.nn.functional.ScalingType
+_TENSOR_WISE, _ROW_WISE, _BY_128, _BY_128X128 = 0, 1, 4, 5  # torch.nn.functional.ScalingType
 
 
 class ScaledMatmul(Op):
@@ -43,7 +44,7 @@ class ScaledMatmul(Op):
             return "the result is FP8"
         per_row = (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
         if scale_a.dtype != "float32" or not (per_row or scale_a.numel == scale_b.numel == 1):
-            return "the scales are neither per tensor nor per row"
+            return "the scales are not for each tensor, row or block of 128"
         return None
 
     def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
@@ -93,6 +94,9 @@ def _scaled_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Bound:
+    if scale_a.ndim == 2 and scale_a.shape[1] > 1 and scale_a.dtype == torch.float32 and scale_result is None:
+        obstacle = "fast accumulation is on" if use_fast_accum else None
+        return Bound(BLOCK_SCALED_MM, (input, mat2, scale_a, scale_b, bias, out_dtype), obstacle)
     return Bound(SCALED_MM, (input, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum))
 
 
@@ -111,9 +115,12 @@ def _scaled_mm_v2(
     contraction_dim: Sequence[int] = (),
     use_fast_accum: bool = False,
 ) -> Bound:
-    if len(scale_a) != 1 or len(scale_b) != 1 or any(swizzle_a) or any(swizzle_b) or contraction_dim:
-        raise TypeError("block scaling")
-    recipe = _TENSOR_WISE if scale_a[0].numel() == scale_b[0].numel() == 1 else _ROW_WISE
-    if [*recipe_a, *recipe_b] != [recipe, recipe]:
-        raise TypeError("a recipe that the scales' shapes do not imply")
-    return Bound(SCALED_MM, (input, mat2, scale_a[0], scale_b[0], bias, None, out_dtype, use_fast_accum))
+    first, second, recipes = scale_a[0], scale_b[0], [*recipe_a, *recipe_b]
+    second = second.t() if recipes == [_BY_128, _BY_128] else second
+    bound = _scaled_mm(input, mat2, first, second, bias, None, out_dtype, use_fast_accum)
+    if bound.op is BLOCK_SCALED_MM:
+        implied = [_BY_128, _BY_128 if second.shape[-1] == mat2.shape[-1] else _BY_128X128]
+    else:
+        implied = [_TENSOR_WISE if first.numel() == second.numel() == 1 else _ROW_WISE] * 2
+    is_plain = recipes == implied and len(scale_a) == len(scale_b) == 1 and not any([*swizzle_a, *swizzle_b])
+    return bound if is_plain and not contraction_dim else bound._replace(obstacle="this kind of scaling is not tuned")

@@ -1,22 +1,26 @@
 """Reports: what ran where, and why."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from amdtune.cache import Trial
+from amdtune.cache import STOCK, Trial
 from amdtune.choice import FASTEST, UNBEATEN, Choice
 from amdtune.forms import overhead
 from amdtune.forms.race import FormRace
 from amdtune.intercept.tally import Tally
+from amdtune.ops import OPS, Call
 
 TRIAL_HEADERS = ("candidate", "time (us)", "host", "device", "speed-up", "error", "reason")
 
 BORROWED = "borrowed from a race at another size; its times are estimates"
 
-_ROWS_SHOWN = 40
+_ROWS_SHOWN, _REASONS_SHOWN = 40, 5
+_COSTLY_SHARE = 0.01  # of all the calls' rough cost
+_WORK_OF_A_BYTE = 50  # multiply-adds that take a GPU about as long as reading it
 # The share of a scope's time that the GPU spends in tuned ops. Between these two, it may run other ops, or wait.
 _WAITING_SHARE, _BUSY_SHARE = 0.4, 0.8
 
@@ -37,6 +41,7 @@ class Row:
     trials: tuple[Trial, ...]
     note: str | None  # why it is untuned, or why a winner did not run
     borrowed: bool = False  # its trials are of another size, and its times are scaled from those
+    rough_cost: int = 0  # of one call, from its sizes. It ranks the calls that were never timed
 
     @classmethod
     def of(cls, choice: Choice, calls: int, time_saved: float) -> "Row":
@@ -54,7 +59,41 @@ class Row:
             trials=choice.trials,
             note=(BORROWED if choice.borrowed else None) if choice.reason in (FASTEST, UNBEATEN) else choice.reason,
             borrowed=choice.borrowed,
+            rough_cost=_rough_cost(call),
         )
+
+
+def _rough_cost(call: Call) -> int:
+    reading = _WORK_OF_A_BYTE * sum(spec.nbytes for spec in call.tensors)
+    try:
+        return reading + OPS[call.op].work(*call.args)
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError):  # it is of a form that we pass on
+        return reading
+
+
+def _why_not_raced(row: Row) -> str | None:
+    if row.backend is None:
+        return row.note
+    rivals = [trial for trial in row.trials if trial.backend != STOCK]
+    if any(trial.checks for trial in rivals):
+        return None
+    refusals = [f" ({trial.backend}: {trial.reason})" for trial in rivals if trial.refused]
+    return "no candidate ran it" + "".join(refusals[:1])
+
+
+@dataclass(frozen=True)
+class PassedOn:
+    """The calls of one op that were left to stock without a race, for one reason."""
+
+    op: str
+    reason: str
+    calls: int
+    share: float  # of the rough cost of all calls in the report
+    costliest: Row
+
+    def __str__(self) -> str:
+        example = f"{self.costliest.dtype} {shapes_text(self.costliest)}"
+        return printable(f"{self.share:4.0%} in {self.calls} of {self.op}, such as {example}: {self.reason}")
 
 
 @dataclass(frozen=True)
@@ -100,8 +139,25 @@ class Report:
         """Interception costs nothing while the GPU is the slower side."""
         return self.time_saved - (0 if self.host_bound is False else self.time_intercepting)
 
+    @property
+    def passed_on(self) -> list[PassedOn]:
+        """The costliest first."""
+        total, groups = sum(map(_cost_of_all_calls, self.rows)) or 1, defaultdict(list)
+        for row in sorted(self.rows, key=_cost_of_all_calls, reverse=True):
+            if reason := _why_not_raced(row):
+                groups[row.op, reason].append(row)
+        found = [
+            PassedOn(*kind, sum(row.calls for row in rows), sum(map(_cost_of_all_calls, rows)) / total, rows[0])
+            for kind, rows in groups.items()
+        ]
+        return sorted(found, key=lambda each: -each.share)
+
+    def _costly_and_untuned(self) -> list[str]:
+        costly = [f"  {each}" for each in self.passed_on[:_REASONS_SHOWN] if each.share >= _COSTLY_SHARE]
+        return ["Costly calls that were not raced, with their share of the work by size:", *costly] if costly else []
+
     def __str__(self) -> str:
-        return "\n".join([*self._table(), *map(str, self.whole_calls), *self._balance()])
+        return "\n".join([*self._table(), *self._costly_and_untuned(), *map(str, self.whole_calls), *self._balance()])
 
     def _balance(self) -> Iterator[str]:
         if not self.rows:
@@ -137,6 +193,8 @@ class Report:
         return f"About {runs} runs repay that."
 
     def _table(self) -> list[str]:
+        if not self.rows and self.whole_calls:  # they run as stock or as graphs, whose calls no mode sees
+            return []
         if not self.rows:
             return [
                 "amdtune saw no call that it could tune. Perhaps the model has not run yet, or is entered through a "
@@ -201,8 +259,12 @@ def _microseconds(seconds: float | None) -> str:
     return f"{seconds * 1e6:.1f}" if seconds else ""
 
 
+def _cost_of_all_calls(row: Row) -> int:
+    return row.rough_cost * row.calls
+
+
 def importance(row: Row) -> tuple[float, float, int]:
-    return -row.time_saved, -(row.time or 0) * row.calls, -row.calls
+    return -row.time_saved, -(row.time or 0) * row.calls, -_cost_of_all_calls(row)
 
 
 def report_of(tally: Tally) -> Report:

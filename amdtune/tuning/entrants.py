@@ -16,6 +16,8 @@ from amdtune.policy import Policy
 from amdtune.tuning.selftest import gate
 from amdtune.tuning.selftest.gate import Gate
 
+TOO_ROUGH = "it gives up accuracy for speed, so it races only where `tolerance` is set"
+
 # Whether a backend's costly candidate is left out. It gets None for those that wait for the backend's self-test.
 Thrift: TypeAlias = Callable[[str, Candidate | None], bool]
 
@@ -76,6 +78,8 @@ def entrants(
                 )
             elif _has_its_verdict(call, policy, stored, candidate.identity):
                 continue
+            elif candidate.rough_rtol and not policy.tolerance:
+                field.absent.append(Trial(*candidate.identity, reason=TOO_ROUGH, refused=True))
             elif thrift and is_costly(candidate) and thrift(backend, candidate):
                 left_out[backend] = True
             else:

@@ -157,3 +157,13 @@ def test_training_is_intercepted_throughout(fakes):
         for _ in range(8):
             model(x).sum().backward()
     assert all(model.intercepted)
+
+
+def test_a_new_block_whose_module_has_stepped_aside_reports_only_that(fakes):
+    fakes.add()
+    model = Model(6)
+    for _ in range(20):
+        with amdtune.tuned() as scope:
+            model(x)
+    assert not scope.report().rows
+    assert "stepped aside" in str(scope.report()).splitlines()[0]

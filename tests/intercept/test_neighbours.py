@@ -333,3 +333,31 @@ def test_replicas_on_threads_as_data_parallel_runs_them(raw, intercept, device):
         results = list(pool.map(lambda replica: replica(x), replicas))
     torch.testing.assert_close(results, [F.linear(x, w * factor) for factor in range(3)])
     assert raw.calls == 3
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_function_mode_leaves_an_operator_its_other_results(fakes, trains):
+    fakes.add("group_norm")
+    args = torch.randn(2, 4, 8, requires_grad=trains), None, None, 2, 4, 8, 2, 1e-5
+    with amdtune.tuned():
+        results = [torch.ops.aten.native_group_norm(*args) for _ in range(2)]
+    torch.testing.assert_close(results, [torch.native_group_norm(*args)] * 2)
+    assert results[1][0].requires_grad == trains
+
+
+@pytest.mark.parametrize(("stride", "more", "dilation", "groups"), [(2, 1, 1, 1), (3, 0, 2, 2), (1, 1, 2, 1)])
+@pytest.mark.parametrize("dims", [1, 2])
+def test_a_transposed_convolutions_gradients_are_tuned(fakes, dims, stride, more, dilation, groups):
+    operands = [torch.randn(*shape, *[n] * dims, requires_grad=True) for *shape, n in [(2, 4, 5), (4, 3, 3)]]
+    operands.append(torch.randn(3 * groups, requires_grad=True))
+    conv, ops = getattr(F, f"conv_transpose{dims}d"), [f"conv{dims}d", "conv_backward_weight"]
+
+    def gradients():
+        return torch.autograd.grad(conv(*operands, stride, 1, more, groups, dilation).sin().sum(), operands)
+
+    for op in ops:
+        fakes.add(op)
+    with amdtune.tuned(intercept="dispatch", ops=ops) as scope:
+        result = gradients()
+    torch.testing.assert_close(result, gradients(), rtol=1e-4, atol=1e-4)
+    assert {row.op for row in scope.report().rows if row.backend == "fake"} == (set(ops) if more < stride else set())

@@ -122,7 +122,13 @@ def test_a_winner_serves_the_spelling(fakes, intercept, grad_mode, op, call):
 
 
 def test_every_spelling_is_tuned_offline_from_its_record(cli, results):
+    from torch.nn.attention.bias import causal_lower_right
+
+    later = {"attention_backward", "attention_lower_right", "conv_backward_input", "conv_backward_weight"}
+    later |= {f"{norm}_norm_backward" for norm in ("group", "layer", "batch")}
+
     def program():
+        F.scaled_dot_product_attention(heads[:, :, :2], heads, heads, causal_lower_right(2, heads.shape[2]))
         for call in itertools.chain(*SPELLINGS.values()):
             call()
         torch._int_mm(a.char(), b.char())
@@ -131,13 +137,16 @@ def test_every_spelling_is_tuned_offline_from_its_record(cli, results):
         with amdtune.tuned(intercept="dispatch"):
             query = heads.clone().requires_grad_()
             F.scaled_dot_product_attention(query, heads, heads).sum().backward()
+            filters = torch.ones(*[heads.shape[1]] * 2, 1, 1, requires_grad=True)
+            normal = F.batch_norm(F.group_norm(F.conv2d(query, filters), 1), None, None, training=True)
+            F.layer_norm(normal, normal.shape[-1:]).square().sum().backward()
 
     with amdtune.tuned(on_miss="record"):
         program()
     cli("tune", results, "--device", "cpu")
     with amdtune.tuned(on_miss="error"):
         program()
-    assert {entry.call.op for entry in results_at(results).entries.values()} >= {*SPELLINGS, "attention_backward"}
+    assert {entry.call.op for entry in results_at(results).entries.values()} >= {*SPELLINGS, *later}
 
 
 def test_scaled_mm(fakes, intercept):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import amdtune
 from amdtune import _private, choice
 from amdtune.intercept import routes
+from amdtune.kernels.chip import chip_of
 from amdtune.tuning import race, timing
 
 pytestmark = pytest.mark.usefixtures("however_small")
@@ -98,13 +99,20 @@ def test_opinfo_samples(opinfos, each_winner, fakes, monkeypatch, name, dtype, d
     assert served or name.endswith(("nearest", "constant", "replicate"))
 
 
-@pytest.mark.parametrize("name", ["group_norm", "layer_norm", "rms_norm", "batch_norm"])
+BACKWARD_OPS = {
+    **{name: f"{name}_backward" for name in ("group_norm", "layer_norm", "rms_norm", "batch_norm")},
+    **dict.fromkeys(["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"], "conv_backward_weight"),
+    "scaled_dot_product_attention": "attention_backward",
+}
+
+
+@pytest.mark.parametrize("name", BACKWARD_OPS)
 def test_gradients_of_opinfo_samples(opinfos, each_winner, fakes, monkeypatch, name, device):
     if name == "rms_norm" and not (ON_GPU and _private.fused_rms_norm_backward):
         pytest.skip("stock writes it out in pointwise ops")
     monkeypatch.setattr(timing, "timer_for", lambda *_: lambda run: timing.Timing(1, 1))
     info, served = opinfos[f"nn.functional.{name}"], 0
-    fakes.add(f"{name}_backward")
+    fakes.add(BACKWARD_OPS[name])
     for sample in info.sample_inputs(device, torch.float32, requires_grad=True):
         leaves = [t for t in (sample.input, *sample.args, *sample.kwargs.values()) if getattr(t, "requires_grad", 0)]
         out = info.op(sample.input, *sample.args, **sample.kwargs)
@@ -112,6 +120,29 @@ def test_gradients_of_opinfo_samples(opinfos, each_winner, fakes, monkeypatch, n
         if out.numel():
             served += each_winner(lambda run=backward: torch.cat([each.flatten() for each in run()]), "dispatch")
     assert served
+
+
+def test_opinfo_samples_under_the_lower_right_mask(opinfos, each_winner, intercept, device):
+    from torch.nn.attention.bias import causal_lower_right
+
+    served, samples = 0, opinfos["nn.functional.scaled_dot_product_attention"].sample_inputs(device, DTYPES[0])
+    for query, key, value in {
+        each.input.shape + each.args[0].shape: (each.input, *each.args) for each in samples
+    }.values():
+        mask = causal_lower_right(query.shape[-2], key.shape[-2])
+        served += each_winner(partial(F.scaled_dot_product_attention, query, key, value, mask), intercept)
+    assert served
+
+
+def test_opinfo_samples_in_fp8(opinfos, each_winner, fakes, monkeypatch, device):
+    """Those with a scale for each block exist only on a GPU whose stock takes them."""
+    info = opinfos.get("torch._scaled_mm_v2")
+    if not info or (not ON_GPU and torch.__version__ < "2.13") or (ON_GPU and not chip_of(device).fp8_dtypes):
+        pytest.skip("this torch has no such samples, or the chip no FP8")
+    monkeypatch.setattr(timing, "timer_for", lambda *_: lambda run: timing.Timing(1, 1))
+    fakes.add("scaled_mm")
+    samples = info.sample_inputs(device, torch.float8_e4m3fn)
+    assert sum(each_winner(partial(info.op, each.input, *each.args, **each.kwargs), "dispatch") for each in samples)
 
 
 @pytest.mark.parametrize("name", OPINFOS)

@@ -84,3 +84,30 @@ def test_the_report_gives_the_wait_and_the_runs_that_repay_it(fakes):
     with amdtune.tuned(backends=["fake"]) as scope:
         F.linear(x, w)
     assert scope.report().time_tuning == 0
+
+
+def test_the_report_names_the_costly_calls_that_it_passed_on(fakes):
+    """However many cheap ones fill the table."""
+    large, heads = torch.randn(256, 256), torch.randn(1, 2, 64, 16)
+    with amdtune.tuned() as scope:
+        for rows in range(1, 50):
+            F.gelu(x.new_ones(rows))
+        for _ in range(2):
+            torch.mm(large, large, out=torch.empty(256, 256))
+        F.linear(large, large.clone().requires_grad_())
+        F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1)
+        x.long() @ w.long().t()
+    report = scope.report()
+    assert [(each.op, each.calls) for each in report.passed_on][:2] == [("matmul", 2), ("linear", 1)]
+    lines = str(report).partition("not raced")[2].splitlines()[1:4]
+    assert lines[0].endswith("in 2 of matmul, such as float32 256x256 256x256: it writes into `out`")
+    assert ("needs a gradient" in lines[1], "dropout" in lines[2], "int64" in "".join(lines)) == (True, True, False)
+
+
+def test_a_call_that_every_candidate_declined_counts_as_passed_on(fakes):
+    fakes.add(supports=lambda *_: "it wants more rows")
+    fakes.add("gelu", cost=2)
+    with amdtune.tuned(backends=["fake"]) as scope:
+        F.gelu(F.linear(x, w))
+    reasons = [(each.op, each.reason) for each in scope.report().passed_on]
+    assert reasons == [("linear", "no candidate ran it (fake: it wants more rows)")]

@@ -65,13 +65,20 @@ def wrong(x, approximate):
     return x + 1
 
 
+def rough(x, approximate):
+    return sound(x, approximate) * 1.05
+
+
 def hangs(x, approximate):
     time.sleep(600)
 
 
 def candidates(op, args):
     chosen = [kernel for kernel in (aborts, hangs, wrong) if kernel.__name__ in os.environ["BRITTLE"]]
-    return [Candidate.of(kernel, "rocblas", kernel.__name__, version()) for kernel in (*chosen, sound)]
+    offered = [Candidate.of(kernel, "rocblas", kernel.__name__, version()) for kernel in (*chosen, sound)]
+    if "rough" in os.environ["BRITTLE"]:
+        offered.append(Candidate("rocblas", "rough", version(), lambda *_: rough, rough_rtol=0.1))
+    return offered
 
 
 def plug_into_worker():

@@ -17,6 +17,7 @@ import amdtune
 from amdtune.backends import registry
 from amdtune.cli import main, selftest
 from amdtune.tuning import timing, worker
+from amdtune.tuning.entrants import TOO_ROUGH
 from amdtune.tuning.selftest import examine, gate
 from amdtune.tuning.selftest.findings import Finding, Findings
 from amdtune.tuning.timing import Timing
@@ -310,3 +311,15 @@ def test_on_a_cpu_no_native_backend_imports_a_library_or_starts_a_process():
         print({"aiter", "triton", "transformer_engine"} & set(sys.modules))
     """
     assert run_python(code).splitlines() == ["{'it needs a GPU'}", "set()"]
+
+
+def test_a_rough_candidate_passes_by_its_own_bound_and_races_only_under_a_tolerance(misbehave):
+    misbehave("rough")
+    rows = []
+    for policy in ({}, {"tolerance": amdtune.Tolerance(0.1)}):
+        with amdtune.tuned(backends=["rocblas"], **policy) as scope:
+            F.gelu(torch.randn(8, 64))
+        rows.append(only_row(scope))
+    assert (rows[0].candidate, trial_of(rows[0], "rough").reason) == ("sound", TOO_ROUGH)
+    assert 0.01 < trial_of(rows[1], "rough").error < 0.1
+    assert trial_of(rows[1], "rough").time

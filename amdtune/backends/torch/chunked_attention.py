@@ -1,6 +1,7 @@
 """The math kernel's attention, a few scores at a time. It takes any call, on any chip."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from amdtune.backends.torch.attention import Attention
 from amdtune.backends.torch.routes import blocks, route
 from amdtune.ops.attention import ATTENTION, scale_of
 from amdtune.ops.attention_backward import ATTENTION_BACKWARD, Backward
+from amdtune.ops.lower_right import LOWER_RIGHT, with_mask
 
 _GPU_SCORES, _CPU_SCORES = 2**24, 2**19  # at once: enough to fill a GPU, and few enough for a CPU's cache
 _CAUSAL_QUERIES = 128  # at once. They skip the keys after the last of them, as a fused kernel's tile does
@@ -59,6 +61,15 @@ def chunked(*args: Any) -> Tensor:
     return out
 
 
+route(LOWER_RIGHT.name, supports=_supported, name="chunked")(lambda *args: chunked(*with_mask(*args)))
+
+
+@route(LOWER_RIGHT.name, supports=lambda *args: args[0].is_cuda or "stock builds the mask on a CPU")
+def masked(*args: Any) -> Tensor:
+    """With the mask written out, which lets torch choose another kernel."""
+    return ATTENTION.stock(*with_mask(*args))
+
+
 def _hide_future(scores: Tensor) -> None:
     future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu_(1)
     scores.masked_fill_(future, -math.inf)
@@ -69,3 +80,16 @@ def chunked_backward(*args: Any) -> Tensor:
     """With products from the BLAS library, for chips on which the fused kernel's backward pass is slow or wrong."""
     dtype = args[0].dtype
     return Backward(*args).in_chunks(torch.promote_types(dtype, torch.float32)).to(dtype)
+
+
+def _has_wide_sums(*args: Any) -> bool | str:
+    if args[0].is_cpu or args[0].element_size() != 2:
+        return "it needs 16-bit operands on a GPU"
+    return _supported(*Backward(*args).forward_specs())
+
+
+@route(ATTENTION_BACKWARD.name, supports=_has_wide_sums)
+def chunked_16bit(*args: Any) -> Tensor:
+    """It rounds where a fused kernel does, so the products run on the matrix units."""
+    dtype = args[0].dtype
+    return Backward(*args).in_chunks(dtype, partial(torch.bmm, out_dtype=torch.float32)).to(dtype)

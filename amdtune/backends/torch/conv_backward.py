@@ -37,23 +37,26 @@ for _op in (INPUT_GRADIENT, WEIGHT_GRADIENT):
     route(_op.name, supports=_channels_last_may_gain, new_problem=True)(_in_channels_last(_op))
 
 
-def _full_padding(weight: Tensor, padding: tuple[int, ...], dilation: tuple[int, ...]) -> list[int]:
-    return [gap * (taps - 1) - pad for taps, pad, gap in zip(weight.shape[2:], padding, dilation, strict=True)]
+def full_padding(weight: Any, padding: tuple[int, ...], dilation: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(gap * (taps - 1) - pad for taps, pad, gap in zip(weight.shape[2:], padding, dilation, strict=True))
 
 
-def _is_a_forward_convolution(*args: Any) -> bool | str:
+def mirrored(weight: Tensor) -> Tensor:
+    return weight.transpose(0, 1).flip(list(range(2, weight.ndim))).contiguous()
+
+
+def why_not_forward(*args: Any) -> str | None:
     _, _, weight, stride, padding, dilation, groups = args
-    plain = set(stride) == {1} and groups == 1 and min(_full_padding(weight, padding, dilation)) >= 0
-    return plain or "it has a stride, groups or more padding than filter"
+    plain = set(stride) == {1} and groups == 1 and min(full_padding(weight, padding, dilation)) >= 0
+    return None if plain else "it has a stride, groups or more padding than filter"
 
 
-@route(INPUT_GRADIENT.name, supports=_is_a_forward_convolution, new_problem=True)
+@route(INPUT_GRADIENT.name, supports=lambda *args: why_not_forward(*args) or True, new_problem=True)
 def as_forward(*args: Any) -> Tensor:
     """Libraries often have better kernels for the forward pass."""
-    grad, x, weight, stride, padding, dilation, _ = args
-    mirrored = weight.transpose(0, 1).flip(list(range(2, x.ndim))).contiguous()
-    geometry = stride, _full_padding(weight, padding, dilation), dilation
-    return torch.convolution(grad, mirrored, None, *geometry, False, [0] * len(stride), 1)
+    grad, _, weight, stride, padding, dilation, _ = args
+    geometry = stride, full_padding(weight, padding, dilation), dilation
+    return torch.convolution(grad, mirrored(weight), None, *geometry, False, [0] * len(stride), 1)
 
 
 @route(WEIGHT_GRADIENT.name, supports=lambda *args: args[2][0, 0].numel() <= _MOST_TAPS or "the filter is large")

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from amdtune.backends.candidate import Kernel, Supports
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, route, why_not_upcast
+from amdtune.ops.block_scaled_mm import BLOCK_SCALED_MM, dequantised
 from amdtune.ops.gemm import ADDMM, batch_shape
-from amdtune.ops.int_mm import INT_MM
+from amdtune.ops.int_mm import EXACT_TERMS, INT_MM
 from amdtune.ops.spec import ALIGNMENT, TensorSpec
 
 _MIN_WORK = 2**15  # multiply-adds; below this, one more call costs more than the whole product
-_EXACT_TERMS = 2**10  # products of two int8 numbers, whose sum fp32 still holds exactly
 
 
 def _worthwhile(supports: Supports, a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
@@ -155,12 +155,22 @@ def transposed_integers(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _floats_fit(a: Tensor, b: Tensor, _: None) -> bool | str:
-    elements = (len(a) + b.shape[1]) * min(len(b), _EXACT_TERMS) + 2 * len(a) * b.shape[1]
+    elements = (len(a) + b.shape[1]) * min(len(b), EXACT_TERMS) + 2 * len(a) * b.shape[1]
     return 4 * elements <= WORKSPACE_BYTES or "it would take too much memory in fp32"
 
 
 @route("int_mm", supports=lambda a, b: _worthwhile(_floats_fit, a, b, None), name="upcast")
 def integers_in_fp32(a: Tensor, b: Tensor) -> Tensor:
     """For chips whose library has no good int8 kernel."""
-    parts = zip(torch.split(a, _EXACT_TERMS, 1), torch.split(b, _EXACT_TERMS), strict=True)
+    parts = zip(torch.split(a, EXACT_TERMS, 1), torch.split(b, EXACT_TERMS), strict=True)
     return reduce(Tensor.add_, ((left.float() @ right.float()).int() for left, right in parts))
+
+
+def _fits_in_16_bits(a: Tensor, b: Tensor, *_: Any) -> bool | str:
+    return 2 * b.nbytes <= WORKSPACE_BYTES or "the second operand is too large to copy"
+
+
+@route(BLOCK_SCALED_MM.name, supports=_fits_in_16_bits, name="upcast")
+def upcast_blocks(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any, dtype: torch.dtype) -> Tensor:
+    """In the result's dtype, which needs no FP8 matrix units."""
+    return _product(*dequantised(a, b, scale_a, scale_b, dtype), None if bias is None else bias.to(dtype))

@@ -14,13 +14,14 @@ from amdtune.backends.own_kernels import specs_of, supports_unless
 from amdtune.backends.source_version import source_version
 from amdtune.backends.subpixel import Subpixel, why_not_subpixel
 from amdtune.backends.torch import dnn
-from amdtune.backends.triton import adapters
+from amdtune.backends.triton import adapters, gradients, restated
 from amdtune.backends.triton.offer import Offer
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import (
     activation,
     attention,
     bilinear,
+    block_scaled,
     channel_norm,
     channelwise,
     conv,
@@ -272,3 +273,16 @@ _OFFERS: dict[str, list[Offer]] = {
         Offer("gather", [resample], lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.upsample)
     ],
 }
+_OFFERS["block_scaled_mm"] = [
+    Offer(
+        "blocks",
+        [block_scaled],
+        block_scaled.refusal,
+        block_scaled.schedules,
+        block_scaled.BlockScaled,
+        block_scaled.nearby_schedules,
+    )
+]
+_OFFERS["attention_lower_right"] = [restated.with_a_mask(_OFFERS["scaled_dot_product_attention"][0])]
+_OFFERS["conv_backward_input"] = [restated.as_forward(_CONV_OFFERS[0]), gradients.OF_INPUT]
+_OFFERS["conv_backward_weight"] = [gradients.OF_WEIGHT]

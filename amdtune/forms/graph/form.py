@@ -28,7 +28,7 @@ from amdtune.forms.graph.trace import can_trace
 from amdtune.intercept import switch
 from amdtune.intercept.enter import enclosing
 from amdtune.intercept.modes import DispatchMode, FunctionMode
-from amdtune.intercept.resolve import MET_IN_CAPTURE
+from amdtune.intercept.serving import MET_IN_CAPTURE
 from amdtune.intercept.stay import Owner, Stay
 from amdtune.ops import Call
 from amdtune.tuning.devices import is_capturing

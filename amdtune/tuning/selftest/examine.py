@@ -21,7 +21,7 @@ from amdtune.cache.attempts import Announce
 from amdtune.choice import judged
 from amdtune.kernels.chip import chip_of
 from amdtune.kernels.views import FLOATS
-from amdtune.ops import OPS, Args, Call, describe
+from amdtune.ops import OPS, Args, Call, Tolerance, describe
 from amdtune.ops.cases import Case, cases
 from amdtune.policy import Policy
 from amdtune.tuning.budget import Budget
@@ -137,7 +137,7 @@ def _trials(
     except (RuntimeError, ValueError) as error:  # stock has no kernel for it here, so it is never tuned
         _raise_if_out_of_memory(error)
         return [Trial(STOCK, STOCK, reason=explain(error))]
-    if not race.stock.may_run:
+    if not (race.stock.may_run or op.stock_may_lack_it):
         return [race.stock.trial]
     announce(Trial(backend, ""))  # what fails now is no single family's fault, and ends the test
     try:
@@ -149,7 +149,9 @@ def _trials(
     race.run_untimed(candidates)
     for setback in race.setbacks:
         _raise_if_out_of_memory(RuntimeError(setback.reason))
-    return [judged(trial, policy.tolerances_for(race.call, sample.result)) for trial in (*race.trials, *race.setbacks)]
+    usual = policy.tolerances_for(race.call, sample.result)
+    own = {each.identity: [Tolerance(each.rough_rtol)] for each in candidates if each.rough_rtol}
+    return [judged(trial, own.get(trial.identity, usual)) for trial in (*race.trials, *race.setbacks)]
 
 
 def _candidates(backend: str, op: str, args: Args, quick: bool, crashed: Collection[str]) -> list[Candidate]:

@@ -75,7 +75,7 @@ def compiled(chip, monkeypatch):
     monkeypatch.setattr(own_kernels, "LEAST_MULTIPLY_ADDS", 0)
 
     def compile_case(case):
-        dtype = "bfloat16" if case.op == "scaled_mm" else case.specs[0].dtype
+        dtype = "bfloat16" if OPS[case.op].takes_fp8 else case.specs[0].dtype
         result = TensorSpec.contiguous(OPS[case.op].result_shape(*case.specs), dtype)
         accepting = [c for c in offers.candidates(case.op, case.specs, chip) if c.raced and not c.refusal(case.specs)]
         assert accepting
@@ -132,6 +132,17 @@ def test_fp8_uses_matrix_units_where_the_chip_has_them(chip, compiled):
     )
     for name, binary in compiled(Case("scaled_mm", "", (a, b, one, one, None, None, "torch.bfloat16", False))):
         assert list(faults(chip, name, binary, True)) == []
+        assert re.search(r"v_(mfma|wmma)\w*(fp8|f8)", binary.asm["amdgcn"]), name
+
+
+@pytest.mark.parametrize("rows", [16, 4096][not FULL_SWEEP :])
+def test_block_scaled_fp8_uses_matrix_units_and_does_not_spill(chip, compiled, rows):
+    if not chip.fp8_dtypes:
+        pytest.skip("no FP8")
+    a, b = spec(chip.fp8_dtypes[0], rows, 4096), spec(chip.fp8_dtypes[0], 4096, 4096, order=(1, 0))
+    scales = (spec("float32", *shape, order=(1, 0)) for shape in [(rows, 32), (32, 32)])
+    for name, binary in compiled(Case("block_scaled_mm", "", (a, b, *scales, None, "torch.bfloat16"))):
+        assert list(faults(chip, name, binary, False)) == []
         assert re.search(r"v_(mfma|wmma)\w*(fp8|f8)", binary.asm["amdgcn"]), name
 
 

@@ -156,3 +156,20 @@ def test_threads_that_build_one_binary_compile_it_once(chip, monkeypatch):
     with ThreadPoolExecutor(builds) as pool:
         list(pool.map(build_at, range(60, 60 + builds)))
     assert len(compiles) == 1
+
+
+def test_new_rows_compile_nothing_for_block_scales_or_the_lower_right_mask(chip, compiles):
+    def calls(n):
+        query, key = spec(T, 1, 8, n, 64), spec(T, 1, 8, 3 * n + 1, 64)
+        yield "attention_lower_right", (query, key, key, None, 0.0, True, None, False)
+        for fp8 in chip.fp8_dtypes[:1]:
+            a, b = spec(fp8, n, 1024), spec(fp8, 1024, 512, order=(1, 0))
+            scales = (spec("float32", *shape, order=(1, 0)) for shape in [(n, 8), (8, 4)])
+            yield "block_scaled_mm", (a, b, *scales, None, f"torch.{T}")
+
+    winners = [raced(chip, *call) for call in calls(256)]
+    for n in (256, 100, 1024):
+        compiles.clear()
+        for call, names in zip(calls(n), winners, strict=True):
+            build(chip, *call, names)
+        assert bool(compiles) == (n == 256)
