@@ -16,7 +16,7 @@ from amdtune.kernels.views import is_contiguous
 from amdtune.ops import OPS, TensorSpec
 from amdtune.ops.attention import scale_of
 
-ATTENTION = "scaled_dot_product_attention"
+ATTENTION, LOWER_RIGHT = "scaled_dot_product_attention", "attention_lower_right"
 VECTOR = 8  # elements that compiled kernels load at once
 _HALVES = ("float16", "bfloat16")
 
@@ -84,6 +84,14 @@ def why_not_flash(query: TensorSpec, key: TensorSpec, value: TensorSpec, *option
     if any(spec.strides[3] != 1 or any(not step or step % VECTOR for step in spec.strides[:3]) for spec in heads):
         return "the heads are not dense, aligned vectors"
     return why_not_alike(*heads) or why_not_half(query) or why_unaligned(*heads)
+
+
+def why_not_lower_right(*specs: Any) -> str | None:
+    """That is what these kernels mean by a causal mask, so any lengths will do."""
+    return why_not_flash(*specs[:5], False, *specs[6:])
+
+
+WHY_NOT_FLASH = {ATTENTION: why_not_flash, LOWER_RIGHT: why_not_lower_right}  # by op
 
 
 def add_bias(out: Tensor, bias: Tensor | None) -> Tensor:

@@ -20,6 +20,7 @@ from amdtune.kernels.chip import chip_of
 from amdtune.ops import Args, TensorSpec
 from amdtune.ops.attention import scale_of
 from amdtune.ops.norm import rms_eps
+from amdtune.ops.norm_backward import Operands
 from amdtune.ops.spec import DTYPES
 
 BUILDS = False
@@ -76,6 +77,28 @@ def _norm(extension: Any, name: str, device: torch.device, x: TensorSpec, shape:
     )
 
 
+def _why_not_norm_backward(*specs: Any) -> str | None:
+    call = Operands(*specs)
+    if any(each and each.dtype != "float32" for each in (call.mean, call.rstd)):
+        return "it needs the saved statistics in float32"
+    return _why_not_norm(call.x, call.option, call.weight, None) or operands.why_unaligned(call.grad)
+
+
+class _NormBackward:
+    def __init__(self, extension: Any, name: str, *_: Any) -> None:
+        self._backward = getattr(extension, name)
+
+    def with_statistics(self, *args: Any) -> tuple[Tensor, ...]:
+        call = Operands(*args)
+        rows = (each.contiguous().view(-1, call.weight.numel()) for each in (call.grad, call.x))
+        saved = (each.view(-1) for each in (call.mean, call.rstd, call.weight) if each is not None)
+        out, *others = self._backward(*rows, *saved, 0, False)  # no compute units held back, and a plain weight
+        return out.view(call.x.shape), *(each.view(call.weight.shape) for each in others)
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self.with_statistics(*args)[0]
+
+
 def _why_not_gelu(x: TensorSpec, approximate: str) -> str | None:
     # The two forms differ by less than a 16-bit tolerance, so no check would catch the wrong one.
     return _why_not_activation(x) if approximate == "tanh" else "its GELU is the tanh form"
@@ -96,12 +119,13 @@ def _activation(extension: Any, name: str, *_: Any) -> Kernel:
 
 def _attention(_: Any, name: str, device: torch.device, query: TensorSpec, key: TensorSpec, *rest: Any) -> Kernel:
     causal, scale = rest[3:5]
+    causal_mask = "causal" if query.shape[2] == key.shape[2] else "causal_bottom_right"
     module = importlib.import_module("transformer_engine.pytorch").DotProductAttention(
         query.shape[1],
         query.shape[3],
         num_gqa_groups=key.shape[1],
         qkv_format="bshd",
-        attn_mask_type="causal" if causal else "no_mask",
+        attn_mask_type=causal_mask if causal else "no_mask",
         softmax_scale=scale_of(query, scale),
     )
     module.eval()
@@ -126,7 +150,9 @@ _ADAPTERS: dict[str, tuple[str, Callable[..., str | None], Callable[..., Kernel]
     "silu": ("silu", _why_not_activation, _activation),
     "silu_and_mul": ("swiglu", _why_not_gated, _activation),
     "gelu_tanh_and_mul": ("geglu", _why_not_gated, _activation),
-    operands.ATTENTION: ("fused_attn_fwd", operands.why_not_flash, _attention),
+    "rms_norm_backward": ("rmsnorm_bwd", _why_not_norm_backward, _NormBackward),
+    "layer_norm_backward": ("layernorm_bwd", _why_not_norm_backward, _NormBackward),
+    **{op: ("fused_attn_fwd", why_not, _attention) for op, why_not in operands.WHY_NOT_FLASH.items()},
 }
 SERVES = tuple(_ADAPTERS)
 

@@ -36,6 +36,22 @@ class Extension:
         self._check_norm(x, [weight, bias], *options)
         return [F.layer_norm(x, weight.shape, weight, bias, eps), "mu", "rsigma"]
 
+    def _norm_bwd(self, grad, x, mu, rsigma, weight, sm_margin, zero_centered_gamma):
+        dense(grad, x, weight)
+        dense(mu, rsigma, dtypes=[torch.float32])
+        assert (grad.shape, mu.shape, rsigma.shape, weight.shape) == (x.shape, x.shape[:1], x.shape[:1], x.shape[1:])
+        assert (sm_margin, zero_centered_gamma) == (0, False)
+        normal, scaled = (x - mu[:, None]) * rsigma[:, None], grad.float() * weight
+        return normal, (scaled - normal * (scaled * normal).mean(1, True)), scaled.mean(1, True)
+
+    def rmsnorm_bwd(self, grad, x, rsigma, weight, /, *options):
+        normal, out, _ = self._norm_bwd(grad, x, torch.zeros_like(rsigma), rsigma, weight, *options)
+        return [each.to(x.dtype) for each in (out * rsigma[:, None], (grad * normal).sum(0))]
+
+    def layernorm_bwd(self, grad, x, mu, rsigma, weight, /, *options):
+        normal, out, mean = self._norm_bwd(grad, x, mu, rsigma, weight, *options)
+        return [each.to(x.dtype) for each in ((out - mean) * rsigma[:, None], (grad * normal).sum(0), grad.sum(0))]
+
     def gelu(self, x, quantizer, /):
         return F.gelu(x, approximate="tanh")
 
@@ -70,13 +86,15 @@ class DotProductAttention(torch.nn.Module):
         super().__init__()
         assert qkv_format == "bshd"
         self.sizes = (heads, kv_channels), (num_gqa_groups or heads, kv_channels)
-        self.causal, self.scale = {"causal": True, "no_mask": False}[attn_mask_type], softmax_scale
+        self.mask, self.scale = attn_mask_type, softmax_scale
 
     def forward(self, q, k, v):
         dense(q, k, v)
         assert (q.shape[2:], k.shape[2:]) == self.sizes
         torch.cuda.default_generators[None].offset += 4
-        return attend(q, k, v, self.scale, self.causal).flatten(2)
+        assert self.mask != "causal" or q.shape[1] == k.shape[1], "its plain causal mask is at the top left"
+        causal = {"causal": True, "causal_bottom_right": True, "no_mask": False}[self.mask]
+        return attend(q, k, v, self.scale, causal).flatten(2)
 
 
 @pytest.fixture

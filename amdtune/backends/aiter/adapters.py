@@ -12,7 +12,8 @@ from amdtune.backends.own_kernels import specs_of
 from amdtune.kernels.chip import Chip
 from amdtune.ops import TensorSpec
 
-ANY_CHIP = ("gfx",)
+SUPPORTED = ("gfx90a", "gfx942", "gfx950", "gfx11", "gfx12")
+OLDER = ("gfx908", "gfx1030")  # only its flash attention knows these, and its compiled code fails to import there
 INSTINCT = ("gfx90a", "gfx942", "gfx950")
 WITH_ASSEMBLY = ("gfx942", "gfx950")
 
@@ -23,8 +24,9 @@ class Adapter(NamedTuple):
     places: Sequence[str]  # where the function is, in the newest release first
     refusal: Callable[..., str | None]  # of the chip and the call's specs
     kernel: Callable[..., Kernel]  # of the function, the chip, the result's spec and the call's specs
-    chips: tuple[str, ...] = ANY_CHIP
+    chips: tuple[str, ...] = SUPPORTED
     why_too_old: Callable[[Release, Function], str | None] = lambda *_: None
+    rough_rtol: float = 0.0
 
 
 def adapted(backend: str, adapter: Adapter, chip: Chip, release: Release | str) -> Candidate:
@@ -42,7 +44,7 @@ def adapted(backend: str, adapter: Adapter, chip: Chip, release: Release | str) 
         return adapter.kernel(function, chip, result, *specs_of(args))
 
     supports = operands.library_supports_unless(partial(adapter.refusal, chip), adapter.op, chip)
-    return Candidate(backend, adapter.name, release.version, build, supports, compiles=True)
+    return Candidate(backend, adapter.name, release.version, build, supports, True, rough_rtol=adapter.rough_rtol)
 
 
 def _why_absent(adapter: Adapter, function: Function, chip: Chip, release: Release) -> str | None:

@@ -13,13 +13,13 @@ from amdtune.kernels.chip import Chip
 from amdtune.ops import Args, TensorSpec
 from amdtune.ops.attention import scale_of
 
-SERVES = (operands.ATTENTION,)
+SERVES = tuple(operands.WHY_NOT_FLASH)
 _TRITON = ["ops.triton.attention.mha:flash_attn_func", "ops.triton.mha:flash_attn_func"]
 _TO_NEAREST_EVEN = 0
 
 
-def why_not_attention(_: Chip, *specs: Any) -> str | None:
-    return operands.why_not_flash(*specs)
+def why_not_attention(op: str, _: Chip, *specs: Any) -> str | None:
+    return operands.WHY_NOT_FLASH[op](*specs)
 
 
 def _triton(config: dict[str, Any] | None, function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
@@ -27,8 +27,8 @@ def _triton(config: dict[str, Any] | None, function: Function, _: Chip, result: 
     return operands.by_position(partial(function.load(), **options))
 
 
-def _why_not_assembly(_: Chip, query: TensorSpec, *rest: Any) -> str | None:
-    if reason := operands.why_not_flash(query, *rest):
+def _why_not_assembly(op: str, chip: Chip, query: TensorSpec, *rest: Any) -> str | None:
+    if reason := why_not_attention(op, chip, query, *rest):
         return reason
     fits = query.dtype == "bfloat16" and query.shape[3] == 128 and query.shape[2] > 128
     return None if fits else "it needs bfloat16, a head size of 128 and more than 128 queries"
@@ -54,11 +54,10 @@ def compiled_attention(function: Function, _: Chip, result: TensorSpec, *specs: 
 
 
 def adapters(op: str, specs: Args, chip: Chip, release: Release) -> Iterator[Adapter]:
+    refusal = partial(why_not_attention, op)
     if release.ships_config("MHA-DEFAULT", chip.arch):
-        yield Adapter(op, "triton", _TRITON, why_not_attention, partial(_triton, None))
+        yield Adapter(op, "triton", _TRITON, refusal, partial(_triton, None))
     else:
         for tile in configs.attention_tiles(chip, specs[0].shape[-1]):
-            yield Adapter(
-                op, f"triton:{tile}", _TRITON, why_not_attention, partial(_triton, configs.attention_config(tile))
-            )
-    yield Adapter(op, "asm", ["ops.mha:fmha_v3_fwd"], _why_not_assembly, compiled_attention, WITH_ASSEMBLY)
+            yield Adapter(op, f"triton:{tile}", _TRITON, refusal, partial(_triton, configs.attention_config(tile)))
+    yield Adapter(op, "asm", ["ops.mha:fmha_v3_fwd"], partial(_why_not_assembly, op), compiled_attention, WITH_ASSEMBLY)

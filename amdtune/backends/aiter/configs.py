@@ -42,3 +42,12 @@ def attention_tiles(chip: Chip, head: int) -> list[Tile]:
 def attention_config(tile: Tile) -> dict[str, Any]:
     blocks = {"BLOCK_M": tile.rows, "BLOCK_N": tile.columns, "PRELOAD_V": False}
     return {**blocks, "num_warps": tile.warps, "num_stages": 1, "waves_per_eu": 1}
+
+
+SAGE_ON_RDNA = attention_config(Tile(128, 32, 0, 8))  # aiter's default is its schedule for gfx942
+SAGE_ON_RDNA["PRE_LOAD_V"] = SAGE_ON_RDNA.pop("PRELOAD_V")
+
+
+def grouped_config(chip: Chip, tile: Tile) -> dict[str, Any]:
+    sizes = {"BLOCK_SIZE_M": tile.rows, "BLOCK_SIZE_N": tile.columns, "BLOCK_SIZE_K": tile.depth}
+    return {**sizes, "GROUP_SIZE": 1, "GRID_DIM": chip.cus, "num_warps": tile.warps, "num_stages": 1}

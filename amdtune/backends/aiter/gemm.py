@@ -94,7 +94,7 @@ def _scaled(config: Config, function: Function, *_: Any) -> Kernel:
     )
 
 
-class _TritonGemm(NamedTuple):
+class TritonGemm(NamedTuple):
     folder: str  # below `gemm`, where releases from 0.1.10 keep it. Older ones are flat
     name: str  # of both the module and the function
     kernel: str
@@ -103,33 +103,36 @@ class _TritonGemm(NamedTuple):
     def places(self, package: str, function: str) -> list[str]:
         return [f"{package}.gemm.{self.folder}.{self.name}:{function}", f"{package}.{self.name}:{function}"]
 
+    def schedules(self, rows: int, inner: int, chip: Chip, release: Release) -> dict[str, Config]:
+        """By the end of a candidate's name. None is the release's own choice, where it has one for the chip."""
+        if release.ships_config(self.config_name, chip.arch):
+            return {"": None}
+        kernel = release.function(
+            *self.places("ops.triton._triton_kernels", self.kernel), *self.places("ops.triton", self.kernel)
+        )
+        parameters = kernel.parameters if kernel else ()
+        return {f":{tile}": configs.gemm_config(tile, inner, parameters) for tile in configs.gemm_tiles(chip, rows)}
 
-_PLAIN = _TritonGemm("basic", "gemm_a16w16", "_gemm_a16_w16_kernel", "GEMM-A16W16")
-_BATCHED = _TritonGemm("batched", "batched_gemm_bf16", "_batched_gemm_bf16_kernel", "BATCHED_GEMM-A16W16")
-_SCALED = _TritonGemm("basic", "gemm_a8w8", "_gemm_a8w8_kernel", "GEMM-A8W8")
+
+_PLAIN = TritonGemm("basic", "gemm_a16w16", "_gemm_a16_w16_kernel", "GEMM-A16W16")
+_BATCHED = TritonGemm("batched", "batched_gemm_bf16", "_batched_gemm_bf16_kernel", "BATCHED_GEMM-A16W16")
+SCALED = TritonGemm("basic", "gemm_a8w8", "_gemm_a8w8_kernel", "GEMM-A8W8")
 
 
 def _triton_adapters(op: str, specs: Args, chip: Chip, release: Release) -> Iterator[Adapter]:
     a, family, rows = specs[0], "triton", math.prod(specs[0].shape[:-1])
-    gemm: _TritonGemm
+    gemm: TritonGemm
     refusal: Callable[..., str | None]
     kernel: Callable[..., Kernel]
     if op == "scaled_mm":
-        gemm, refusal, kernel = _SCALED, why_not_scaled, _scaled
+        gemm, refusal, kernel = SCALED, why_not_scaled, _scaled
     elif specs[1].ndim > 2:
         gemm, refusal, kernel, family, rows = _BATCHED, _why_not_batched, _batched, "triton_batched", a.shape[-2]
     else:
         gemm, refusal, kernel = _PLAIN, _why_not_triton, _linear if op == "linear" else _matmul
     places = gemm.places("ops.triton", gemm.name)
-    if release.ships_config(gemm.config_name, chip.arch):
-        yield Adapter(op, family, places, refusal, partial(kernel, None))
-        return
-    inner = release.function(
-        *gemm.places("ops.triton._triton_kernels", gemm.kernel), *gemm.places("ops.triton", gemm.kernel)
-    )
-    for tile in configs.gemm_tiles(chip, rows):
-        config = configs.gemm_config(tile, a.shape[-1], inner.parameters if inner else ())
-        yield Adapter(op, f"{family}:{tile}", places, refusal, partial(kernel, config))
+    for suffix, config in gemm.schedules(rows, a.shape[-1], chip, release).items():
+        yield Adapter(op, family + suffix, places, refusal, partial(kernel, config))
 
 
 # Compiled. None of these reads a stride.

@@ -16,6 +16,7 @@ from torch import Tensor
 
 _INSTALL = "Install AMD's from a checkout of github.com/ROCm/aiter"
 _OLD_CHIP_NAMES = {"gfx942": "MI300X", "gfx950": "MI350X"}
+_CHATTER = "TRITON_PRINT_AUTOTUNING"  # importing its attention sets this, and every autotuner in the process prints
 _REVISION = 1  # raise it when a change to an adapter alters what it computes, or how fast
 
 
@@ -30,7 +31,12 @@ class Function:
         return ".triton." not in self.module
 
     def load(self) -> Callable[..., Tensor]:
-        return getattr(importlib.import_module(self.module), self.name)  # type: ignore[no-any-return]
+        was_set = _CHATTER in os.environ
+        try:
+            return getattr(importlib.import_module(self.module), self.name)  # type: ignore[no-any-return]
+        finally:
+            if not was_set:
+                os.environ.pop(_CHATTER, None)
 
 
 @dataclass(frozen=True)

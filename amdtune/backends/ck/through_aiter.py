@@ -1,6 +1,7 @@
 """CK's batched GEMM, FP8 GEMM and attention. Packages of CK often lack these, and AMD builds and tests aiter's."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from amdtune.backends.aiter import release
 from amdtune.backends.aiter.adapters import INSTINCT, Adapter, adapted
 from amdtune.backends.aiter.attention import compiled_attention, why_not_attention
 from amdtune.backends.aiter.gemm import dense_scales, why_not_scaled
+from amdtune.backends.aiter.other_products import why_not_blocks
 from amdtune.backends.aiter.release import Function
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.kernels.chip import Chip
@@ -55,12 +57,34 @@ def _scaled(function: Function, *_: Any) -> Kernel:
     )
 
 
+def _why_not_blocks(chip: Chip, *specs: Any) -> str | None:
+    a, b, _, scale_b = specs[:4]
+    if scale_b.shape[1] == b.shape[1] or a.strides[0] % 16 or b.strides[1] % 16:
+        return "it needs square blocks, and rows that are aligned"
+    return why_not_blocks(chip, *specs) or operands.why_unaligned(a, b)
+
+
+def _blocks(function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
+    product = function.load()
+
+    def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: Any) -> Tensor:
+        out = a.new_empty(result.shape, dtype=dtype)
+        product(a, b.t(), scale_a.contiguous(), scale_b.t().contiguous(), out)  # it reads no strides of scales
+        return operands.add_bias(out, bias)
+
+    return run
+
+
 ADAPTERS = [
     Adapter(
         "matmul", "batched", ["ops.batched_gemm_op_bf16:batched_gemm_bf16_CK"], _why_not_batched, _batched, INSTINCT
     ),
     Adapter("scaled_mm", "fp8", ["ops.gemm_op_a8w8:gemm_a8w8_CK"], _why_not_scaled, _scaled, INSTINCT),
-    Adapter(operands.ATTENTION, "flash", ["ops.mha:mha_fwd"], why_not_attention, compiled_attention, INSTINCT),
+    Adapter("block_scaled_mm", "fp8", ["ops.gemm_op_a8w8:gemm_a8w8_blockscale_ck"], _why_not_blocks, _blocks, INSTINCT),
+    *(
+        Adapter(op, "flash", ["ops.mha:mha_fwd"], partial(why_not_attention, op), compiled_attention, INSTINCT)
+        for op in operands.WHY_NOT_FLASH
+    ),
 ]
 SERVES = tuple(adapter.op for adapter in ADAPTERS)
 

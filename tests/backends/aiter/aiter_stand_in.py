@@ -83,6 +83,15 @@ def gemm_a8w8_CK(XQ, WQ, x_scale, w_scale, bias=None, dtype=torch.bfloat16):
     return (product if bias is None else product + bias).to(dtype)
 
 
+def gemm_a8w8_blockscale_ck(XQ, WQ, x_scale, w_scale, Out):
+    dense(x_scale, w_scale, dtypes=[torch.float32])
+    dense(Out, dtypes=HALVES)
+    (m, k), n = XQ.shape, len(WQ)
+    assert (XQ.stride(1), WQ.stride(1), x_scale.shape, w_scale.shape) == (1, 1, (m, k // 128), (n // 128, k // 128))
+    weight = WQ.float() * w_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return Out.copy_(XQ.float() * x_scale.repeat_interleave(128, 1) @ weight.t())
+
+
 def attend(q, k, v, scale, causal):
     """Tensors are [batch, length, heads, head], and a causal mask is aligned at the bottom right."""
     assert q.dtype == k.dtype == v.dtype in HALVES

@@ -27,7 +27,7 @@ from tests.contract import sample_of, verify
 from tests.fakes import ROOT
 from tests.pretend import CPU
 
-ATTENTION = "scaled_dot_product_attention"
+ATTENTION, LOWER_RIGHT = "scaled_dot_product_attention", "attention_lower_right"
 CASES = [*cases_for("aiter", CPU), *cases("float8_e4m3fn", "float8_e5m2")]
 IN_EVERY_RELEASE = {
     *(f"aiter/linear/{name}" for name in ("skinny4", "skinny16", "one_row")),
@@ -38,9 +38,17 @@ IN_EVERY_RELEASE = {
         "ck/matmul/batched",
         "ck/scaled_mm/fp8",
         f"ck/{ATTENTION}/flash",
+        "aiter/attention_lower_right/asm",
+        "ck/attention_lower_right/flash",
     ),
 }
-IN_NEW_RELEASES = {"aiter/linear/asm", "aiter/rms_norm/hip", "aiter/group_norm/hip_centred", "aiter/gelu/hip"}
+IN_NEW_RELEASES = {
+    "aiter/linear/asm",
+    "aiter/rms_norm/hip",
+    "aiter/group_norm/hip_centred",
+    "aiter/gelu/hip",
+    "ck/block_scaled_mm/fp8",
+}
 TYPES = {"Tensor": torch.Tensor, "int": int, "float": float, "bool": bool, "str": str, "dtype": torch.dtype}
 
 
@@ -123,21 +131,47 @@ def run_without_a_gpu(folder, arch, interpret):
     return [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
 
 
+def families_in(lines):
+    return {f"{line['op']}/{line['name'].partition(':')[0]}" for line in lines}
+
+
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1201"], ids=["its_configs", "our_configs"])
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_real_triton_kernels_match_torch_in_the_interpreter(folder, arch):
     ran = run_without_a_gpu(folder, arch, interpret=True)
-    assert {line["op"] for line in ran} == {"linear", "matmul", "scaled_mm", ATTENTION, "rms_norm", "layer_norm"}
+    ops = "linear", "matmul", "scaled_mm", "int_mm", "grouped_mm", ATTENTION, LOWER_RIGHT, "rms_norm", "layer_norm"
+    expected = {f"{op}/triton" for op in ops}
+    if Release(folder, "real").function("ops.triton.conv.conv2d:conv2d"):  # from 0.1.18, which has all of them
+        expected |= {"conv2d/triton", "conv2d/triton_winograd", "block_scaled_mm/triton", f"{ATTENTION}/triton_sage"}
+        expected |= {f"{op}/triton_flash" for op in (ATTENTION, LOWER_RIGHT, "attention_backward") if arch == "gfx1201"}
+    assert families_in(ran) >= expected
     assert {"ragged", "batched", "causal_grouped", "per_tensor", "per_row"} <= {line["case"] for line in ran}
-    assert all((":" in line["name"]) == (arch == "gfx1201") for line in ran if line["op"] in ("linear", ATTENTION))
+    assert all((":" in line["name"]) == (arch == "gfx1201") for line in ran if line["op"] == "linear")
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1151", "gfx1201"])
 @pytest.mark.parametrize("folder", FOLDERS[:1])
-def test_our_configs_compile_for_the_chips_that_aiter_has_none_for(folder, arch):
+def test_real_triton_kernels_compile_and_our_configs_do_not_spill(folder, arch):
     binaries = run_without_a_gpu(folder, arch, interpret=False)
-    assert len(binaries) == 6 + (arch == "gfx90a")
-    assert all(binary["matrix"] and binary["lds"] <= 2**16 and not binary["spills"] for binary in binaries), binaries
+    assert f"{ATTENTION}/triton_flash" in families_in(binaries) or arch in ("gfx942", "gfx950")
+    assert "grouped_mm/triton" in families_in(binaries) or arch == "gfx1030"
+    assert all(binary["matrix"] == (arch != "gfx1030") for binary in binaries), binaries
+    ours = [binary for binary in binaries if ":" in binary["name"]]
+    assert all(binary["lds"] <= 2**16 and not binary["spills"] for binary in ours), binaries
+
+
+@pytest.mark.parametrize(
+    ("triton_only", "reason"), [(False, "set AITER_TRITON_ONLY=1"), (True, "")], ids=["compiled", "triton_only"]
+)
+def test_an_older_radeon_gets_only_the_triton_attention(triton_only, reason, monkeypatch):
+    monkeypatch.setattr(release, "find", lambda: Release(Path("none"), "1", triton_only))
+    monkeypatch.setattr(Release, "function", lambda _, *places: Function(f"aiter.{places[0]}", "", ()))
+    monkeypatch.setattr(aiter, "why_not_rocm", lambda _: None)
+    monkeypatch.setattr(aiter, "chip_of", lambda device: amd_chip(device, "gfx1030", 40))
+    assert (aiter.why_unusable(CPU) or "").endswith(reason)
+    assert bool(aiter.why_unusable(CPU)) != triton_only
+    args = *torch.ones(3, 1, 2, 64, 64, dtype=torch.float16), None, 0.0, False, None, False
+    assert [each.name for each in aiter.candidates(ATTENTION, args) if not each.refusal(args)] == ["triton_flash"]
 
 
 def heads(length, dtype="bfloat16", head=128):
