@@ -1,4 +1,4 @@
-"""Programs whose time is all on the host, and a training step."""
+"""Programs whose time is all on the host."""
 
 import copy
 from functools import partial
@@ -8,7 +8,6 @@ import torch
 
 import amdtune
 from examples import block_sparse
-from tests.benchmarks import workloads
 
 TABLE = "other programs"
 
@@ -55,22 +54,3 @@ def test_block_sparse_as_a_bare_graph(device, versus, figures):
         stock()
     bare, theirs = versus(partial(hundred_calls, graph.replay), partial(hundred_calls, stock))
     figures(TABLE, "block-sparse, bare graph", stock_ms=theirs * 10, speed_up=theirs / bare)
-
-
-@pytest.mark.gpu
-def test_training_step_of_the_sdxl_vae(versus, figures):
-    model, (latents,), _ = workloads.build("sdxl-vae")
-    optimizer, scope = torch.optim.SGD(model.train().parameters(), lr=1e-4), amdtune.tuned(intercept="dispatch")
-
-    def step():
-        optimizer.zero_grad()
-        model(latents).float().square().mean().backward()
-        optimizer.step()
-
-    def tuned_step():
-        with scope:
-            step()
-
-    ours, theirs = versus(tuned_step, step, rounds=7)
-    figures(TABLE, "sdxl-vae training step, dispatch", stock_ms=theirs * 1e3, speed_up=theirs / ours)
-    print(scope.report())

@@ -109,8 +109,81 @@ SUITE = {
 }
 
 
+def _hifi_gan(dtype):
+    import transformers as tf
+
+    config = tf.SpeechT5HifiGanConfig(upsample_rates=(8, 8, 2, 2), upsample_kernel_sizes=(16, 16, 4, 4))
+    vocoder = tf.SpeechT5HifiGan(config)
+    for layer in vocoder.modules():  # with transformers' small weights, the sound would fade to nothing
+        if hasattr(layer, "reset_parameters"):
+            layer.reset_parameters()
+    return vocoder, (torch.randn(8, 800, 80, dtype=dtype),), {}
+
+
+def _small_moe(dtype):
+    import transformers as tf
+
+    config = tf.MixtralConfig(
+        hidden_size=1024, intermediate_size=2048, num_hidden_layers=6, num_attention_heads=16, num_key_value_heads=4
+    )
+    config._experts_implementation = "grouped_mm"
+    kwargs = {"input_ids": torch.randint(32000, (8, 2048)), "use_cache": False, "logits_to_keep": 1}
+    return tf.MixtralForCausalLM(config), (), kwargs
+
+
+MORE = {"hifi-gan": (_hifi_gan, torch.float16), "small-moe": (_small_moe, torch.bfloat16)}
+
+
+class _Lora(torch.nn.Module):
+    def __init__(self, base, rank=16):
+        super().__init__()
+        self.base = base
+        self.down = torch.nn.Linear(base.in_features, rank, bias=False, device=base.weight.device)
+        self.up = torch.nn.Linear(rank, base.out_features, bias=False, device=base.weight.device)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def lora_step(batch=4, device="cuda"):
+    """One step of training a LoRA in fp32 on the attention of a frozen sd15-unet, under autocast. It gives the loss."""
+    unet, (latents, timestep, text), _ = build("sd15-unet", device)
+    unet.requires_grad_(False).train()
+    for block in [each for each in unet.modules() if hasattr(each, "to_q")]:
+        block.to_q, block.to_k, block.to_v = map(_Lora, (block.to_q, block.to_k, block.to_v))
+        block.to_out[0] = _Lora(block.to_out[0])
+    optimizer = torch.optim.AdamW([each for each in unet.parameters() if each.requires_grad], 1e-5)
+    noise = torch.randn_like(latents[:batch], dtype=torch.float32)
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.float16):
+            loss = (unet(latents[:batch], timestep, text[:batch]).sample.float() - noise).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def vae_step(side=1024, device="cuda"):
+    """One step of training the SDXL VAE's decoder, on an image of this side. It gives the loss."""
+    model, (latents,), _ = build("sdxl-vae", device)
+    latents = latents[..., : side // 8, : side // 8].contiguous()
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(latents).float().square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
 def build(name, device="cuda"):
-    make, dtype = SUITE[name]
+    make, dtype = (SUITE | MORE)[name]
     torch.manual_seed(0)
     with torch.device(device):
         module, args, kwargs = make(dtype)
