@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ __all__ = [
     "names_in",
     "needs_gradients",
     "outside_the_compiler",
+    "tracing_only_while",
     "value_of",
     "with_example_sizes",
     "written_inputs",
@@ -106,6 +108,32 @@ def _entry(device: torch.device, function: Callable[..., Any], args: Any, kwargs
     return function(*args, **kwargs), torch.empty(0, device=device)  # so that there always is a graph
 
 
+class _Interruption(BaseException):
+    """Dynamo cleans up after it as after Ctrl-C, and does not take it for a fault of the traced code."""
+
+
+@contextlib.contextmanager
+def tracing_only_while(may_go_on: Callable[[], bool], error: type[Exception]) -> Iterator[None]:
+    """Dynamo asks before each op that it traces on this thread. If the answer is no, `error` is raised here."""
+    from torch._dynamo.output_graph import SubgraphTracer
+
+    tracer: Any = SubgraphTracer
+    create_node, thread = tracer.create_node, threading.get_ident()
+
+    def ask_first(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and not may_go_on():
+            raise _Interruption
+        return create_node(*args, **kwargs)
+
+    tracer.create_node = ask_first
+    try:
+        yield
+    except _Interruption:
+        raise error from None
+    finally:
+        tracer.create_node = create_node
+
+
 class PrivateEntry:
     """A way into Dynamo that shares nothing with the program's own use of it.
 
@@ -115,22 +143,22 @@ class PrivateEntry:
 
     _numbers = itertools.count()
 
-    def __init__(self, backend: Callable[..., Any], device: torch.device) -> None:
+    def __init__(self, backend: Callable[..., Any], device: torch.device, any_size: bool) -> None:
+        """Without `any_size`, the first code is for exact sizes. Later code leaves open those that have changed."""
         code = _entry.__code__.replace(co_name=f"amdtune_entry_{next(self._numbers)}")
         self._function = types.FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__, "torch": torch})
-        self._backend, self._device = backend, device
+        self._backend, self._device, self._dynamic = backend, device, any_size or None
         self.look_up: Callable[..., tuple[Any, ...] | None] = lambda *_: None  # runs compiled code, if any fits
 
     def compile(self, *call: Any) -> object:
-        """As one graph, for any sizes, and then run that."""
+        """As one graph, and then run that."""
         self.look_up = functools.partial(_torch._dynamo.run(self._function), self._device)
         with (
             _torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, suppress_errors=False),
             _torch.fx.experimental._config.patch(use_duck_shape=False),  # or code for a square image needs squares
         ):
-            return torch.compile(self._function, backend=self._backend, fullgraph=True, dynamic=True)(
-                self._device, *call
-            )
+            compiled = torch.compile(self._function, backend=self._backend, fullgraph=True, dynamic=self._dynamic)
+            return compiled(self._device, *call)
 
 
 # The nodes of a graph. Dynamo and AOTAutograd keep a node's example under different names.

@@ -2,7 +2,8 @@
 
 from amdtune.forms import intercepted, stock
 from amdtune.forms.compiled import form as compiled
-from amdtune.forms.form import FORMS, Form, Outcome
+from amdtune.forms.compiled import graphed
+from amdtune.forms.form import FORMS, Form, Outcome, Refusal
 from amdtune.forms.graph import form as graph
 
-__all__ = ["FORMS", "Form", "Outcome", "compiled", "graph", "intercepted", "stock"]
+__all__ = ["FORMS", "Form", "Outcome", "Refusal", "compiled", "graph", "graphed", "intercepted", "stock"]

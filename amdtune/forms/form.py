@@ -20,12 +20,27 @@ Function: TypeAlias = Callable[..., Any]
 FORMS: list[type["Form"]] = []  # plainest first
 
 
+class Refusal(NamedTuple):
+    """Why a form does not serve such calls."""
+
+    of: str  # the parts of a form's name that are at fault, such as "graph"
+    reason: str
+    is_circumstantial: bool = False  # as a lack of memory is, which must not bind a later process
+    until: Expiry | None = None  # when it ends after all, and the forms race anew
+
+    def __str__(self) -> str:
+        return f"no {self.of}: {self.reason}"
+
+    def spreads_to(self, name: str) -> bool:
+        """Whether it holds for another form too. One that is ready may need no more memory or time."""
+        return not (self.is_circumstantial or self.until) and set(self.of.split("+")) <= set(name.split("+"))
+
+
 class Outcome(NamedTuple):
     result: Any
     stay: Stay | None = None  # in which the function ran, if it did
     prepared: bool = False  # the form used this call to get ready, so its time says nothing
-    refusal: str | None = None  # why no form of this class will ever serve such calls
-    until: Expiry | None = None  # when the refusal ends after all, and the forms race anew
+    refusal: Refusal | None = None
 
 
 class Invocation(NamedTuple):
@@ -64,6 +79,8 @@ class Form(ABC):
 
     rank: ClassVar[int]  # a form must beat those of lower rank, which are plainer, by a margin
     name: str  # stable: results files refer to it
+    channels_last = False
+    compiles: ClassVar[bool] = False  # which takes long, so it starts when the others have been timed
 
     def __init_subclass__(cls) -> None:
         FORMS.append(cls)

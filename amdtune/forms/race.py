@@ -8,7 +8,16 @@ from typing import Any
 from amdtune.cache import Place, Verdict, line_at
 from amdtune.forms import overhead
 from amdtune.forms.arguments import Arguments
-from amdtune.forms.form import FORMS, Form, Function, Invocation, Outcome, channels_last_may_flow, stock_must_not_run
+from amdtune.forms.form import (
+    FORMS,
+    Form,
+    Function,
+    Invocation,
+    Outcome,
+    Refusal,
+    channels_last_may_flow,
+    stock_must_not_run,
+)
 from amdtune.forms.intercepted import Intercepted
 from amdtune.forms.lease import Lease
 from amdtune.forms.standings import Standings
@@ -18,9 +27,6 @@ from amdtune.intercept.tally import Tally
 from amdtune.policy import Policy
 from amdtune.tuning import timing
 from amdtune.tuning.devices import is_capturing
-
-# Of a refusal that must not bind a later process.
-_CIRCUMSTANCES = ("memory", "other threads run", "as many graphs", "the compiler")
 
 
 class FormRace:
@@ -43,6 +49,7 @@ class FormRace:
         self.notes: list[str] = []
         self.lease = Lease()
         self._forms: dict[str, Form] = {}  # empty until a call has run with the choices that will stay
+        self._out: set[str] = set()  # the forms that were refused
         self._standings = Standings([], self.notes)
         self._place: Place | None = None  # of the verdict
 
@@ -56,9 +63,8 @@ class FormRace:
         if form := self.winner:
             outcome = form.run(call)
             if outcome.refusal:  # from now on, the best of the other forms
-                self.notes.append(outcome.refusal)
-                self.lease.end_at(outcome.until)
-                others = [self._forms[name] for name in self._unlike(form) if name in self.times]
+                self._rule_out(form, outcome.refusal)
+                others = [other for name, other in self._forms.items() if name in self.times and name not in self._out]
                 self.winner = min(others, key=lambda other: self.times[other.name], default=Intercepted())
             return outcome.result
         if not is_capturing() and self._lock.acquire(blocking=False):
@@ -104,7 +110,7 @@ class FormRace:
             self.winner = Intercepted(channels_last_may_flow(first))
             self.notes.append("there is no stored verdict, and whole calls are raced only where misses are")
         else:
-            self._standings = Standings(list(self._forms), self.notes)
+            self._standings = Standings(list(self._forms.values()), self.notes)
             for form in FORMS:
                 form.foresee(call, first, device)
             self._settle_if_won()
@@ -116,11 +122,8 @@ class FormRace:
         outcome: Outcome
         outcome, seconds = timing.time_whole_call(partial(form.run, call))
         if outcome.refusal:
-            self.lease.end_at(outcome.until)
-            if any(circumstance in outcome.refusal for circumstance in _CIRCUMSTANCES):
-                self._place = None
-            for name in self._forms.keys() - self._unlike(form):
-                standings.withdraw(name, outcome.refusal)
+            for name in self._rule_out(form, outcome.refusal):
+                standings.withdraw(name)
         else:
             measured, stay = not outcome.prepared and budget.spent == spent, outcome.stay
             if stay:
@@ -129,11 +132,22 @@ class FormRace:
             may_end_early = Stock.name in standings.forms and form.name == "intercept"
             if may_end_early and stay and overhead.is_clearly_repaid(stay, seconds):
                 standings.withdraw("stock", "its winners save far more than intercepting costs")
+        for name in self._forms.keys() - standings.forms:  # its memory may make room for a rival
+            self._forms[name].release()
         self._settle_if_won()
         return outcome.result
 
-    def _unlike(self, form: Form) -> list[str]:
-        return [name for name, other in self._forms.items() if type(other) is not type(form)]
+    def _rule_out(self, form: Form, refusal: Refusal) -> set[str]:
+        if str(refusal) not in self.notes:
+            self.notes.append(str(refusal))
+        self.lease.end_at(refusal.until)
+        if refusal.is_circumstantial:
+            self._place = None
+        names = {form.name, *filter(refusal.spreads_to, self._forms)}
+        self._out |= names
+        for name in names & self._forms.keys():
+            self._forms[name].release()
+        return names
 
     def _settle_if_won(self) -> None:
         self.times = self._standings.times

@@ -3,18 +3,22 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from amdtune.forms.form import Form
+
 _MARGIN = 1.02  # by which a form must beat a plainer one
 _CLEAR_LOSS = 1.25
 _SCREENING_CALLS, _FINAL_CALLS = 2, 5
-_MOST_UNMEASURED = 8  # calls of a form that went to tuning or capturing, before it is given up
+_MOST_UNMEASURED = 12  # calls of a form that went to tuning, compiling or capturing, before it is given up
 
 
 class Standings:
-    def __init__(self, forms: Sequence[str], notes: list[str]) -> None:
+    def __init__(self, forms: Sequence[Form], notes: list[str]) -> None:
         """`forms` are in order of plainness. The reason for a withdrawal goes to `notes`."""
-        self.forms = list(forms)
+        self.forms = [form.name for form in forms]
         self._notes = notes
-        self._seconds: dict[str, list[float]] = {form: [] for form in forms}
+        self._waiting = {form.name for form in forms if form.compiles}
+        self._in_channels_last = {form.name for form in forms if form.channels_last}
+        self._seconds: dict[str, list[float]] = {form: [] for form in self.forms}
         self._unmeasured: Counter[str] = Counter()
 
     @property
@@ -27,7 +31,7 @@ class Standings:
         return self.forms[0] if len(self.forms) == 1 else None
 
     def next_form(self) -> str:
-        return min(reversed(self.forms), key=lambda form: len(self._seconds[form]))
+        return min(reversed(self.forms), key=lambda form: (form in self._waiting, len(self._seconds[form])))
 
     def record(self, form: str, seconds: float | None, steady: bool = True) -> None:
         """None is a call that measured nothing. One that is not `steady` met new shapes; it counts if all do."""
@@ -39,13 +43,24 @@ class Standings:
                 self.withdraw(form, f"{form} was never measured, as no call came twice")
         self._narrow()
 
-    def withdraw(self, form: str, reason: str) -> None:
+    def withdraw(self, form: str, reason: str | None = None) -> None:
         if form in self.forms and len(self.forms) > 1:
             self.forms.remove(form)
-            self._notes.append(reason)
+            self._notes += [reason] if reason else []
             self._narrow()
 
+    def _admit_compiled_forms(self) -> None:
+        """Not in a layout that has lost. Compiling hides copies that channels-last needs, so that must lose clearly."""
+        waiting, self._waiting, times = self._waiting, set(), self.times
+        layouts = self._in_channels_last, set(self._seconds) - self._in_channels_last
+        turned, plain = (min((times[form] for form in layout if form in times), default=0) for layout in layouts)
+        if turned and plain and not plain <= turned <= plain * _CLEAR_LOSS:
+            lost = waiting & layouts[turned < plain]
+            self.forms = [form for form in self.forms if form not in lost]
+
     def _narrow(self) -> None:
+        if all(form in self._waiting or len(self._seconds[form]) >= _SCREENING_CALLS for form in self.forms):
+            self._admit_compiled_forms()
         rounds = min(len(self._seconds[form]) for form in self.forms)
         if rounds < _SCREENING_CALLS:
             return

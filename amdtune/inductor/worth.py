@@ -84,7 +84,8 @@ class Judge:
             with self._measuring():
                 traffic = broken_fusions * size * seconds_to_copy_a_byte(device)
             seconds = max(seconds, (winner.device_time or seconds) + traffic)
-        at_a_site = replace(winner, time=seconds, host_time=(winner.host_time or 0) + _SITE_SECONDS)
+        host_time = None if self.policy.graph else (winner.host_time or 0) + _SITE_SECONDS  # a replay needs no host
+        at_a_site = replace(winner, time=seconds, host_time=host_time)
         if call.op not in GENERATED:
             return beats_stock(at_a_site)
         ratio = self._inductor_against_stock(call, device)

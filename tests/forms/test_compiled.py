@@ -316,6 +316,41 @@ def test_new_sizes_share_the_code(graphs):
     assert len(graphs) == 1
 
 
+def test_blocks_serve_a_new_size_while_the_whole_has_code_for_the_first(graphs, seconds):
+    seconds["compile_blocks"] = 0.7
+    settle(model := tuned(stack()), x)
+    assert verdict(model).form == "compile"
+    torch.testing.assert_close(settle(model, x[:7]), model[2](model[1](model[0](x[:7]))))
+    assert (verdict(model).form, len(graphs)) == ("compile_blocks", 2)
+
+
+@pytest.mark.parametrize(
+    ("turned", "compiled"),
+    [(0.9, {"compile+channels_last"}), (1.1, {"compile", "compile+channels_last"}), (1.5, {"compile"})],
+)
+def test_a_layout_that_lost_is_not_compiled(fakes, graphs, seconds, turned, compiled):
+    fakes.add("conv2d")
+    seconds["intercept+channels_last"] = turned
+    model, image = tuned(nn.Conv2d(4, 4, 3), keep_strides=False), torch.randn(2, 4, 9, 9)
+    settle(model, image)
+    settle(model, image)
+    assert ({name for name in verdict(model).times if "compile" in name}, len(graphs)) == (compiled, len(compiled))
+
+
+def test_a_call_that_comes_only_a_few_times_is_not_compiled(graphs):
+    model = tuned(stack())
+    for _ in range(3):
+        model(x)
+    assert graphs == []
+
+
+def test_a_trace_ends_when_the_budget_could_not_cover_the_build(graphs, monkeypatch):
+    monkeypatch.setattr(unit, "_may_go_on", lambda *_: False)
+    function = tuned(lambda x: x * 2)
+    assert torch.equal(settle(function, x), x * 2)
+    assert (graphs, "budget ran out" in notes(function)) == ([], True)
+
+
 def test_a_size_that_needs_other_code_must_earn_it(graphs):
     scope = amdtune.tuned(compile=True, backends=["stock"])
     settle(function := scope(lambda x: x * 2 if len(x) > 10 else x), x)
@@ -377,6 +412,7 @@ def test_a_graph_races_beside_them(graphs, seconds, monkeypatch, form):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", gpu.is_capturing)
     expected = (model := stack())(x)
     settle(tuned(model, graph=True), x)
+    settle(model, x)
     torch.testing.assert_close(settle(model, x), expected)
     assert (verdict(model).form, verdict(model).notes) == (form, ())
 

@@ -14,8 +14,8 @@ from amdtune import _private
 from amdtune.backends.failures import explain
 from amdtune.forms.arguments import Arguments
 from amdtune.forms.compiled import blocks, check
-from amdtune.forms.compiled.unit import Graph, Refusal, Stopped, Unit
-from amdtune.forms.form import Form, Function, Invocation, Outcome, channels_last_may_flow, stock_must_not_run
+from amdtune.forms.compiled.unit import Graph, Stopped, Uncompilable, Unit, Why
+from amdtune.forms.form import Form, Function, Invocation, Outcome, Refusal, channels_last_may_flow, stock_must_not_run
 from amdtune.intercept.enter import enclosing, step_aside
 from amdtune.intercept.routes import Expiry
 from amdtune.intercept.stay import Owner, Stay
@@ -24,17 +24,18 @@ from amdtune.tuning.budget import OutOfTime
 from amdtune.tuning.devices import is_capturing
 
 _MOST_BLANK_CHECKS = 3
-_WRONG = "its result is not stock's"
+_HOPED_GAIN = 0.25  # the share of a call's time that more code may save
+_WRONG = Why("its result is not stock's")
 
 
 class Keeper(Protocol):
     """A scope. It keeps the units, as they serve every size and outlast every race."""
 
-    units: dict[Hashable, Unit]
+    units: dict[Any, Unit]  # by function, and more
 
 
 class Compiled(Form):
-    rank, stem = 3, "compile"
+    rank, stem, compiles = 3, "compile", True
 
     def __init__(self, first: Stay, device: torch.device, channels_last: bool = False) -> None:
         self.channels_last, self.name = channels_last, self.stem + "+channels_last" * channels_last
@@ -63,27 +64,29 @@ class Compiled(Form):
     def unit(self, call: Invocation, stay: Stay, kind: Hashable) -> Unit:
         """Calls that differ only in their sizes share one."""
         units, arguments = cast(Keeper, call.scope).units, call.arguments
-        key = kind, call.function, stay.policy, self.channels_last, self._device, *arguments.structure
+        key = call.function, kind, stay.policy, self.channels_last, self._device, *arguments.structure
         if key not in units:
-            parts = (part for model in blocks.models_of(call) for part in model.modules())
-            is_taken = any(_private.is_compiled(type(part)) for part in parts)
-            units.setdefault(
-                key, Unit(self._device, "a part of it is under torch.compile already" if is_taken else None)
-            )
+            models = blocks.models_of(call)
+            is_taken = any(_private.is_compiled(type(part)) for model in models for part in model.modules())
+            refusal = Why("a part of it is under torch.compile already") if is_taken else None
+            # Code for exact sizes is quicker to build and to run. Where there are blocks, theirs serves new sizes.
+            any_size = kind is not call.function or not blocks.repeated_blocks(models)
+            units.setdefault(key, Unit(self._device, any_size, refusal))
         return units[key]
 
-    def run(self, call: Invocation) -> Outcome:
+    def run(self, call: Invocation, graph: bool = False) -> Outcome:
+        """`graph` is for the graph form, which has its own winners, and has seen that no other mode is watching."""
         from amdtune.inductor.sites import SERVER, server_for
 
-        stay = Stay(call.scope, enclosing(), intercepts=self.intercepts, channels_last=self.channels_last)
-        stay.is_in_whole_call = lambda: True
+        stay = Stay(call.scope, enclosing(), self.intercepts, self.channels_last, graph)
+        if not graph:
+            stay.is_in_whole_call = lambda: True
         attempt, outside = _Attempt(self, call, stay), SERVER.set(server_for(stay))
         try:
             result = self._run(call, attempt)
         finally:
             SERVER.reset(outside)
-        refusal = attempt.refusal and f"no {self.stem}: {attempt.refusal}"
-        return Outcome(result, stay, attempt.prepared, refusal, attempt.until)
+        return Outcome(result, stay, attempt.prepared, attempt.refusal)
 
     def _run(self, call: Invocation, attempt: "_Attempt") -> Any:
         whole = call._replace(function=partial(attempt.serve, call.function, call.function))
@@ -113,7 +116,7 @@ class CompiledBlocks(Compiled):
         with blocks.diverted(list(kinds), serve):
             result = call.run_in(attempt.stay, call.arguments.args, call.arguments.kwargs)
         if not attempt.calls:
-            attempt.refusal = "it calls no block that is repeated"
+            attempt.refuse("it calls no block that is repeated")
         return result
 
 
@@ -123,31 +126,35 @@ class _Attempt:
     def __init__(self, form: Compiled, call: Invocation, stay: Stay) -> None:
         self.form, self.call, self.stay = form, call, stay
         self.calls, self.prepared = 0, False
-        self.refusal: str | None = None
-        self.until: Expiry | None = None
+        self.refusal: Refusal | None = None
         self._began = time.perf_counter()
+
+    def refuse(self, reason: str, is_circumstantial: bool = False, until: Expiry | None = None) -> None:
+        self.refusal = Refusal(self.form.stem, reason, is_circumstantial, until)
 
     def serve(self, kind: Hashable, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function once: compiled if that is possible and has been checked, and else eagerly."""
         self.calls += 1
         unit, eagerly = self.form.unit(self.call, self.stay, kind), partial(function, *args, **kwargs)
-        stopped, reason = None, None
+        stopped, why = None, None
         try:
             if found := self._aside(self._run_or_compile, unit, function, args, kwargs):
                 return found[0]
         except Stopped as stop:
             stopped = stop.with_traceback(None)
-        except Refusal as refusal:
-            reason = str(refusal)
+        except Uncompilable as error:
+            why = unit.refusal = error.why
         self.prepared = True
         if stopped and not (stopped.failure or is_capturing()):
-            result, reason = self._check(stopped, eagerly, Arguments(args, kwargs))
+            result, why = self._check(stopped, eagerly, Arguments(args, kwargs))
+            if why and not why.is_circumstantial:  # another size may find memory for its check
+                unit.refusal = why
         else:
             result = eagerly()  # if this raises, the call was at fault, and not the compiler
         if stopped and stopped.failure:
-            self.refusal = f"the code from the compiler failed with {stopped.failure}"
-        elif reason:
-            self.refusal, self.until, unit.refusal = reason, None, reason
+            self.refuse(f"the code from the compiler failed with {stopped.failure}", is_circumstantial=True)
+        elif why:
+            self.refuse(*why)
         return result
 
     def _aside(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -155,8 +162,8 @@ class _Attempt:
 
     def _run_or_compile(self, unit: Unit, function: Function, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
         if unit.refusal:
-            raise Refusal(unit.refusal)
-        if (self.refusal and not self.until) or _is_observed():
+            raise Uncompilable(*unit.refusal)
+        if (self.refusal and not self.refusal.until) or (not self.stay.routes.policy.graph and _is_observed()):
             return None
         run = partial(unit.run, function, args, kwargs, self.form.checked)
         if (found := run()) or is_capturing() or not self._compile(unit, function, args, kwargs):
@@ -166,26 +173,27 @@ class _Attempt:
     def _compile(self, unit: Unit, function: Function, args: Any, kwargs: Any) -> bool:
         """Returns whether that has been done now."""
         stay, size, began = self.stay, self.call.arguments.signature(), time.perf_counter()
+        kin = [each for key, each in list(cast(Keeper, self.call.scope).units.items()) if key[0] is self.call.function]
         try:
             if stay.policy.on_miss == "later":
                 unit.sizes.add(size)
                 if not unit.pending:
                     unit.compile_later(function, args, kwargs, stay.routes.policy)
-                self.refusal, self.until = "it waits for amdtune.tune_pending()", lambda _: not unit.pending
-            elif unit.seconds and size not in unit.sizes:
-                self.refusal = "this size needs other code, which waits until its calls have taken as long as compiling"
-                self.until = self._rent(unit, size)
+                self.refuse("it waits for amdtune.tune_pending()", until=lambda _: not unit.pending)
+            elif any(each.seconds for each in kin) and not any(size in each.sizes for each in kin):
+                reason = "this size needs other code, which waits until its calls could have repaid compiling"
+                self.refuse(reason, until=self._rent(unit, kin, size))
             else:
                 unit.sizes.add(size)
                 unit.compile(function, args, kwargs, stay.routes.policy, stay.budget)
                 return True
         except OutOfTime:
-            self.refusal, self.until = "the tuning budget ran out", stay.budget.is_replaced_by
+            self.refuse("the tuning budget ran out", until=stay.budget.is_replaced_by)
         finally:
             stay.seconds_tuning += time.perf_counter() - began
         return False
 
-    def _rent(self, unit: Unit, size: Hashable) -> Expiry:
+    def _rent(self, unit: Unit, kin: list[Unit], size: Hashable) -> Expiry:
         """It is asked once a call, and takes each to last as long as this one."""
         began, seconds, paid = self._began, 0.0, 0.0
 
@@ -195,14 +203,14 @@ class _Attempt:
 
         def is_paid(_: object) -> bool:
             nonlocal paid
-            if (paid := paid + seconds) >= unit.seconds:
+            if (paid := paid + _HOPED_GAIN * seconds) >= sum(each.seconds for each in kin):
                 unit.sizes.add(size)
             return size in unit.sizes
 
         self.stay.after_leaving.append(note_the_time)
         return is_paid
 
-    def _check(self, stopped: Stopped, eagerly: Callable[[], Any], given: Arguments) -> tuple[Any, str | None]:
+    def _check(self, stopped: Stopped, eagerly: Callable[[], Any], given: Arguments) -> tuple[Any, Why | None]:
         """Stock's result, and why the graph may not serve."""
         form, graph, inputs, policy = self.form, stopped.graph, stopped.inputs, self.stay.policy
         as_stock = (lambda function, *args: function(*args)) if form.avoids_stock else self._aside
@@ -215,7 +223,7 @@ class _Attempt:
             reason = None if self._aside(judge.graphs_agree, ours, stock, inputs) else _WRONG
             del stock
         except Exception as error:
-            reason = f"the code from the compiler could not be checked: {explain(error)}"
+            reason = _why_unchecked(error)
         self.stay.seconds_tuning += time.perf_counter() - began
         result = as_stock(eagerly)
         if reason:
@@ -224,12 +232,16 @@ class _Attempt:
             if not self._aside(judge.result_agrees, ours, result, [*inputs, *given.tensors]):
                 return result, _WRONG
         except Exception as error:
-            return result, f"the code from the compiler could not be checked: {explain(error)}"
+            return result, _why_unchecked(error)
         graph.writes_to |= ours.written.keys()
         form.blank_checks[graph] += is_blank
         if not is_blank or form.blank_checks[graph] >= _MOST_BLANK_CHECKS:
             form.checked.add(graph)
         return result, None
+
+
+def _why_unchecked(error: Exception) -> Why:
+    return Why(f"the code from the compiler could not be checked: {explain(error)}", is_circumstantial=True)
 
 
 def _is_observed() -> bool:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Container, Hashable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -32,8 +32,17 @@ _terms: ContextVar[tuple[Policy, Budget]] = ContextVar("amdtune_terms")  # Dynam
 _queue: weakref.WeakKeyDictionary["Unit", None] = weakref.WeakKeyDictionary()
 
 
-class Refusal(Exception):
+class Why(NamedTuple):
+    reason: str
+    is_circumstantial: bool = False
+
+
+class Uncompilable(Exception):
     """Why code is not compiled."""
+
+    def __init__(self, reason: str, is_circumstantial: bool = False) -> None:
+        super().__init__(reason)
+        self.why = Why(reason, is_circumstantial)
 
 
 class Stopped(Exception):
@@ -50,9 +59,9 @@ class Graph:
         from amdtune.inductor import rewrite, worth
 
         if _private.needs_gradients(traced):
-            raise Refusal('it needs gradients: use torch.inference_mode(), or backend="amdtune" of torch.compile')
+            raise Uncompilable('it needs gradients: use torch.inference_mode(), or backend="amdtune" of torch.compile')
         if any("c10d" in str(node.target) for node in traced.graph.nodes):
-            raise Refusal("it communicates with other processes, which a check would disturb")
+            raise Uncompilable("it communicates with other processes, which a check would disturb")
         tensors = [each for each in map(_private.value_of, traced.graph.nodes) if isinstance(each, Tensor)]
         device = next((each.device for each in tensors if each.device.type != "cpu"), torch.device("cpu"))
         self.tolerance = tolerance_for({tensor.dtype for tensor in tensors}, device)
@@ -76,8 +85,8 @@ class Graph:
 
 
 class Unit:
-    def __init__(self, device: torch.device, refusal: str | None) -> None:
-        self._entry, self._device = _private.PrivateEntry(_backend, device), device
+    def __init__(self, device: torch.device, any_size: bool, refusal: Why | None) -> None:
+        self._entry, self._device = _private.PrivateEntry(_backend, device, any_size), device
         self._graphs = self._wasted = 0
         self.refusal = refusal  # it holds for good
         self.seconds = 0.0  # that the last compilation took
@@ -103,30 +112,31 @@ class Unit:
         return found
 
     def compile(self, function: Function, args: Any, kwargs: Any, policy: Policy, budget: Budget) -> None:
-        """Without running the call. Raises Refusal or OutOfTime."""
+        """Without running the call. Raises Uncompilable or OutOfTime."""
         if self._graphs >= _MOST_GRAPHS or self._wasted >= _MOST_WASTED:
-            raise Refusal("it keeps recompiling, as what it reads changes from call to call")
+            raise Uncompilable("it keeps recompiling, as what it reads changes from call to call")
         with budget.turn():
             if missing := _private.missing_compiler(self._device):
-                raise Refusal(f"the compiler is missing: {missing}")
+                raise Uncompilable(f"the compiler is missing: {missing}", is_circumstantial=True)
             began, state = time.perf_counter(), random.getstate()
             # Races have a budget of their own, or their time would count twice.
             outside = _terms.set((policy, Budget(budget.remaining))), _allowed.set(())
             try:
-                self._entry.compile(function, args, kwargs)
+                with _private.tracing_only_while(lambda: _may_go_on(began, budget), OutOfTime):
+                    self._entry.compile(function, args, kwargs)
             except Stopped:
                 self._graphs, self._wasted = self._graphs + 1, self._wasted + 1
                 self.seconds = time.perf_counter() - began
                 return
             except Exception as error:
-                reason = _why_not_compiled(error)
+                why = _why_not_compiled(error)
             else:
-                reason = "the compiler is switched off"
+                why = Why("the compiler is switched off", is_circumstantial=True)
             finally:
                 random.setstate(state)
                 _terms.reset(outside[0])
                 _allowed.reset(outside[1])
-        raise Refusal(reason) if reason else OutOfTime
+        raise Uncompilable(*why) if why else OutOfTime
 
     def compile_later(self, function: Function, args: Any, kwargs: Any, policy: Policy) -> None:
         """It keeps this call's arguments until then."""
@@ -158,23 +168,28 @@ def compile_pending(budget: Budget) -> int:
                 unit.pending(budget)
         except OutOfTime:
             break
-        except Refusal as refusal:
-            unit.refusal = str(refusal)
+        except Uncompilable as error:
+            unit.refusal = error.why
         unit.pending = None
         _queue.pop(unit, None)
     return len(_queue)
+
+
+def _may_go_on(began: float, budget: Budget) -> bool:
+    """Inductor cannot be stopped, and takes longer than the trace. So there must be time for as much again."""
+    return time.perf_counter() - began < budget.remaining
 
 
 def _backend(traced: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     return Graph(traced, inputs, *_terms.get()).run
 
 
-def _why_not_compiled(error: Exception) -> str | None:
+def _why_not_compiled(error: Exception) -> Why | None:
     """None if the budget ran out."""
     explain(error)  # which raises the program's own exceptions again
     cause = _private.failure_of_backend(error)
-    if isinstance(cause, (OutOfTime, Refusal)):
-        return str(cause) or None
+    if isinstance(cause, (OutOfTime, Uncompilable)):
+        return cause.why if isinstance(cause, Uncompilable) else None
     if cause or is_out_of_memory(error):
-        return f"the compiler failed with {explain(cause or error)}"
-    return f"it cannot be traced as one graph: {explain(error).partition(' Hint: ')[0]}"
+        return Why(f"the compiler failed with {explain(cause or error)}", is_circumstantial=True)
+    return Why(f"it cannot be traced as one graph: {explain(error).partition(' Hint: ')[0]}")

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,16 +11,18 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.forms.arguments import Arguments
 from amdtune.forms.form import Form, Function, Invocation, Outcome, channels_last_may_flow
-from amdtune.forms.graph.capture import Capture
+from amdtune.forms.graph import recapture
+from amdtune.forms.graph.capture import Capture, TracedCapture
 from amdtune.forms.graph.crosscheck import Crosscheck
 from amdtune.forms.graph.footprint import Footprint
 from amdtune.forms.graph.gpu import Gpu, Ruined, capturing, destroy_dropped_graphs, gpu_of
-from amdtune.forms.graph.hazards import TOO_LARGE
 from amdtune.forms.graph.inputs import Inputs, can_copy, shares_memory
 from amdtune.forms.graph.neighbours import other_threads_run
 from amdtune.forms.graph.outputs import Outputs
+from amdtune.forms.graph.reasons import TOO_LARGE, TOO_MANY, no_replay
 from amdtune.forms.graph.rehearse import rehearse
 from amdtune.forms.graph.replay import Replay, roots_of, switches_guard
+from amdtune.forms.graph.slot import History, Slot
 from amdtune.forms.graph.state import State
 from amdtune.forms.graph.tensors import is_plain, layout_of, storage_of
 from amdtune.forms.graph.trace import can_trace
@@ -30,7 +31,6 @@ from amdtune.intercept.enter import enclosing
 from amdtune.intercept.modes import DispatchMode, FunctionMode
 from amdtune.intercept.serving import MET_IN_CAPTURE
 from amdtune.intercept.stay import Owner, Stay
-from amdtune.ops import Call
 from amdtune.tuning.devices import is_capturing
 
 MAX_GRAPHS = 64  # in the process
@@ -38,41 +38,15 @@ MAX_MEMORY_SHARE = 0.25  # of a device's memory, for all graphs together
 _MOST_OF_FREE_MEMORY = 0.5  # for one graph, so that the call could still run beside it
 _MOST_SIGNATURES = 64
 _MOST_WASTED_CAPTURES = 6  # in a row
-_REPLAYS_THAT_REPAY = 8
 
 _memory: weakref.WeakKeyDictionary[Replay, int] = weakref.WeakKeyDictionary()
 
 
-@dataclass
-class _History:
-    """Of the calls that differ only in the objects that they are given, such as a cache for each request."""
-
-    wasted: int = 0
-    rehearsed: set[Call] = field(default_factory=set)
+def has_graphs(device: torch.device) -> bool:
+    return gpu_of(device) is not None
 
 
-@dataclass
-class _Slot:
-    """One exact signature."""
-
-    gpu: Gpu
-    history: _History
-    addresses: list[int | None]  # of the arguments; None once one has moved
-    replay: Replay | None = None
-    crosscheck: Crosscheck | None = None
-    changed_state: bool = False  # in the last capture. Once may be a cache that was filled
-    # What the last eager call showed.
-    warm: bool = False
-    draws: bool = False
-    footprint: Footprint = field(default_factory=Footprint)
-
-    def drop_graph(self) -> None:
-        replay, self.replay, self.crosscheck = self.replay, None, None
-        if replay:
-            self.history.wasted = self.history.wasted + 1 if replay.replays < _REPLAYS_THAT_REPAY else 0
-
-
-def _expire(reference: Callable[[], _Slot | None], *_: object) -> None:
+def _expire(reference: Callable[[], Slot | None], *_: object) -> None:
     if slot := reference():
         slot.drop_graph()
         slot.warm = False
@@ -81,15 +55,17 @@ def _expire(reference: Callable[[], _Slot | None], *_: object) -> None:
 class Graph(Form):
     rank = 2
 
-    def __init__(self, device: torch.device, channels_last: bool = False) -> None:
-        self.channels_last, self.name = channels_last, "graph" + "+channels_last" * channels_last
+    def __init__(self, device: torch.device, channels_last: bool = False, code: recapture.Code | None = None) -> None:
+        """With `code`, the graph holds that in place of the eager call."""
+        self.channels_last, self._code = channels_last, code
+        self.name = (f"{code.stem}+" if code else "") + "graph" + "+channels_last" * channels_last
         self._device = device  # for a call that has no tensor among its arguments
-        self._slots: dict[tuple[Hashable, Hashable], _Slot] = {}
+        self._slots: dict[tuple[Hashable, Hashable], Slot] = {}
         self._last_replayed: Callable[[], Replay | None] = lambda: None
 
     @classmethod
     def entrants(cls, scope: Owner, first: Stay, device: torch.device) -> Iterator[Form | str]:
-        if scope.policy.graph and not gpu_of(device):
+        if scope.policy.graph and not has_graphs(device):
             yield "no graph: the call runs on the CPU"
         elif scope.policy.graph:
             yield cls(device)
@@ -111,33 +87,34 @@ class Graph(Form):
             return self._eager(call)
         with _private.without_function_modes():
             slot = self._slot(arguments)
-            replay = slot and _usable_replay(slot, arguments)
-            if slot and replay and not slot.crosscheck:
-                self._last_replayed = weakref.ref(replay)
-            if slot and replay and not (slot.crosscheck and replay.replays >= slot.crosscheck.due):
-                return Outcome(replay(arguments))
+            replay = slot and slot.usable_replay(arguments)
+            if slot and replay and not slot.is_draft:
+                if not slot.crosscheck:
+                    self._last_replayed = weakref.ref(replay)
+                if not slot.crosscheck or replay.replays < slot.crosscheck.due:
+                    return Outcome(replay(arguments))
             if slot:
                 slot.addresses = [
                     at if at == t.data_ptr() else None for at, t in zip(slot.addresses, tensors, strict=True)
                 ]
         if slot is None:
             return self._eager(call, "an argument is a tensor on the CPU or on another device, or not a plain one")
-        if replay and slot.crosscheck:
+        if replay and slot.crosscheck and not slot.is_draft:
             return self._crosscheck(call, slot, replay, slot.crosscheck)
         if slot.history.wasted >= _MOST_WASTED_CAPTURES:
             return self._eager(call, "its weights, or the Python state that it reads, keep changing")
         if not slot.warm:
             return self._warm_up(call, slot)
-        if slot.replay or not can_trace() or not capturing.acquire(blocking=False):
+        if slot.replay is not replay or not can_trace() or not capturing.acquire(blocking=False):
             return self._eager(call)
         try:
-            outcome = self._capture(call, slot)
+            outcome = self._recapture(call, slot, replay) if replay else self._capture(call, slot)
         finally:
             capturing.release()
             destroy_dropped_graphs()
         return self._eager(call, outcome) if isinstance(outcome, str) else outcome
 
-    def _slot(self, arguments: Arguments) -> _Slot | None:
+    def _slot(self, arguments: Arguments) -> Slot | None:
         """All that a graph has built in: sizes, strides, values and objects."""
         tensors = arguments.tensors
         device = tensors[0].device if tensors else self._device
@@ -158,17 +135,17 @@ class Graph(Form):
             slots = list(self._slots.items())
             if len(slots) >= _MOST_SIGNATURES:
                 self._slots.pop(next((other for other, each in slots if not each.replay), slots[0][0]), None)
-            history = next((each.history for other, each in slots if other[0] == kind), None) or _History()
-            slot = self._slots[key] = _Slot(gpu, history, [tensor.data_ptr() for tensor in tensors])
+            history = next((each.history for other, each in slots if other[0] == kind), None) or History()
+            slot = self._slots[key] = Slot(gpu, history, [tensor.data_ptr() for tensor in tensors])
         return slot
 
     def _eager(self, call: Invocation, reason: str | None = None) -> Outcome:
-        return _no_replay(call.run(channels_last=self.channels_last).result, reason)
+        return no_replay(call.run(channels_last=self.channels_last).result, reason)
 
     def _with_the_graphs_winners(self, call: Invocation) -> Any:
         return call.run(channels_last=self.channels_last, graph=True).result
 
-    def _warm_up(self, call: Invocation, slot: _Slot) -> Outcome:
+    def _warm_up(self, call: Invocation, slot: Slot) -> Outcome:
         """An eager call that compiles the winners, and in which libraries set up."""
         arguments, position = call.arguments, slot.gpu.random_position()
         with _private.without_function_modes():
@@ -177,26 +154,40 @@ class Graph(Form):
             result = self._with_the_graphs_winners(call)
         with _private.without_function_modes():
             if _describe(Arguments(arguments.args, arguments.kwargs)) != before:
-                return _no_replay(result, "it changes a list, a dict or the shape of a tensor that it is given")
+                return no_replay(result, "it changes a list, a dict or the shape of a tensor that it is given")
             slot.warm = same_switches()
         slot.draws, slot.footprint = slot.gpu.random_position() != position, footprint
-        return _no_replay(result)
+        return no_replay(result)
 
-    def _crosscheck(self, call: Invocation, slot: _Slot, replay: Replay, crosscheck: Crosscheck) -> Outcome:
+    def _crosscheck(self, call: Invocation, slot: Slot, replay: Replay, crosscheck: Crosscheck) -> Outcome:
         result, agrees = crosscheck.run(replay, call.arguments, partial(self._with_the_graphs_winners, call))
         if not agrees:
             slot.drop_graph()
         elif crosscheck.is_done:
             slot.crosscheck = None
-        return _no_replay(result, None if agrees else "a replay did not give the eager call's result")
+        return no_replay(result, None if agrees else "a replay did not give the eager call's result")
 
-    def _capture(self, call: Invocation, slot: _Slot) -> Outcome | str:
+    def _recapture(self, call: Invocation, slot: Slot, draft: Replay) -> Outcome | str:
+        if not (self._code and slot.is_draft):  # another thread was first
+            return self._eager(call)
+        draft.erase()
+        _memory[draft] = 0
+        if not slot.code_is_warm:
+            outcome = recapture.warm_up(call, draft, self._code)
+            slot.code_is_warm = not outcome.prepared
+            return outcome._replace(prepared=True)
+        if isinstance(allowance := _allowance(slot.gpu), str):
+            return allowance
+        capture = Capture(slot.gpu, allowance, slot.draws)
+        outcome = recapture.recapture(call, draft, self._code, capture)
+        _memory[draft], slot.is_draft = capture.size, bool(outcome.refusal)
+        return outcome
+
+    def _capture(self, call: Invocation, slot: Slot) -> Outcome | str:
         """Text says why the call must still be run."""
         gpu, arguments, tensors = slot.gpu, call.arguments, call.arguments.tensors
-        share = MAX_MEMORY_SHARE * gpu.total_memory() - sum(list(_memory.values()))
-        if len(_memory) >= MAX_GRAPHS or share <= 0:
-            return "the process holds as many graphs as it may"
-        allowance = min(share, _MOST_OF_FREE_MEMORY * gpu.make_room())
+        if isinstance(allowance := _allowance(gpu), str):
+            return allowance
         with _private.without_function_modes():
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
                 return "it needs gradients"
@@ -214,34 +205,32 @@ class Graph(Form):
             for tensor in filter(vars, tensors):  # it has attributes
                 state.add(tensor)
         stay = Stay(call.scope, enclosing(), channels_last=self.channels_last, graph=True)
-        capture = Capture(gpu, state, allowance, slot.draws)
+        capture = TracedCapture(gpu, state, allowance, slot.draws)
         try:
             try:
                 result = capture.run(partial(call.run_in, stay, args, kwargs))
             except Ruined as failure:
-                return f"capture failed ({failure})"
+                return str(failure)
             except BaseException:
                 _write_back(inputs, tensors)
                 raise
             _write_back(inputs, tensors)
-            return _conclude(call, slot, capture, inputs, result, stay)
+            return _conclude(call, slot, capture, inputs, result, stay, is_draft=bool(self._code))
         finally:
             state.close()
 
 
-def _usable_replay(slot: _Slot, arguments: Arguments) -> Replay | None:
-    replay = slot.replay
-    if replay and not replay.is_current(arguments):
-        slot.drop_graph()
-        slot.warm = False
-    elif replay and not replay.inputs.are_in_place(arguments.tensors):
-        slot.drop_graph()
-    elif replay and not replay.would_miss_a_write(arguments.tensors):
-        return replay
-    return None
+def _allowance(gpu: Gpu) -> float | str:
+    """The bytes that one more graph may take, or why there may be none."""
+    share = MAX_MEMORY_SHARE * gpu.total_memory() - sum(list(_memory.values()))
+    if len(_memory) >= MAX_GRAPHS or share <= 0:
+        return TOO_MANY
+    return min(share, _MOST_OF_FREE_MEMORY * gpu.make_room())
 
 
-def _conclude(call: Invocation, slot: _Slot, capture: Capture, inputs: Inputs, result: Any, stay: Stay) -> Outcome:
+def _conclude(
+    call: Invocation, slot: Slot, capture: TracedCapture, inputs: Inputs, result: Any, stay: Stay, is_draft: bool
+) -> Outcome:
     """Keep the graph, if it is good."""
     arguments, size, device = call.arguments, capture.size, slot.gpu.device
     with _private.without_function_modes():
@@ -256,29 +245,26 @@ def _conclude(call: Invocation, slot: _Slot, capture: Capture, inputs: Inputs, r
     obstacle = capture.reason or changed_again or None
     if not (obstacle or capture.change):
         obstacle = outputs.obstacle or lost or (TOO_LARGE if size > capture.allowance else None)
-    keep = not (obstacle or capture.change or _rehearse_new_calls(stay, device, slot.history))
+    keep = not (obstacle or capture.change or (not is_draft and _rehearse_new_calls(stay, device, slot.history)))
     with _private.without_function_modes():
         if not keep:
-            return _no_replay(outputs.make(arguments, copy=False) if outputs.has_argument else result, obstacle)
+            return no_replay(outputs.make(arguments, copy=False) if outputs.has_argument else result, obstacle)
         replay = Replay(
             capture, call.function, arguments, inputs, outputs, outside, partial(_expire, weakref.ref(slot))
         )
         if other_threads_run() and capture.state.first_change():  # since the call ended
-            return _no_replay(outputs.make(arguments, copy=False))
+            return no_replay(outputs.make(arguments, copy=False))
         with slot.gpu.lock:  # no other thread may replay before the result is copied
             slot.gpu.follow_last_replay()
             slot.crosscheck = Crosscheck(arguments.tensors) if slot.gpu.may_omit_work else None
+            slot.is_draft, slot.code_is_warm = is_draft, False
             slot.replay, _memory[replay] = replay, size
-            return _no_replay(replay.result(arguments))
+            return no_replay(replay.result(arguments))
 
 
 def _describe(arguments: Arguments) -> tuple[Any, ...]:
     identities = list(map(id, (*arguments.tensors, *arguments.objects)))
     return arguments.structure, list(map(repr, arguments.values)), identities, list(map(layout_of, arguments.tensors))
-
-
-def _no_replay(result: Any, obstacle: str | None = None) -> Outcome:
-    return Outcome(result, prepared=True, refusal=obstacle and f"no graph: {obstacle}")
 
 
 def _write_back(inputs: Inputs, tensors: list[Tensor]) -> None:
@@ -295,7 +281,7 @@ def _is_observed() -> bool:
     return not all(type(mode) in (FunctionMode, DispatchMode) or _private.only_sets_device(mode) for mode in modes)
 
 
-def _rehearse_new_calls(stay: Stay, device: torch.device, history: _History) -> bool:
+def _rehearse_new_calls(stay: Stay, device: torch.device, history: History) -> bool:
     calls = {choice.call for choice, _ in stay.served() if choice.reason == MET_IN_CAPTURE} - history.rehearsed
     history.rehearsed |= calls
     return rehearse(calls, device, stay)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from amdtune import _private
-from amdtune.backends import explain
+from amdtune.forms.graph.reasons import why_ruined
 from amdtune.tuning import memory
 
 capturing = threading.Lock()  # one capture at a time in a process
@@ -98,7 +98,7 @@ class Recording:
                     with contextlib.nullcontext() if may_draw else _in_a_spare_state(generator):
                         self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
             except RuntimeError as error:
-                raise Ruined(explain(error)) from None
+                raise Ruined(why_ruined(error)) from None
             try:
                 yield
             finally:
@@ -119,7 +119,7 @@ class Recording:
                     self._graph.capture_end()
                 except RuntimeError as error:
                     self._recover()
-                    raise Ruined(explain(error)) from None
+                    raise Ruined(why_ruined(error)) from None
             self._caller.wait_stream(side)
             if replay:
                 with gpu.lock, torch.cuda.stream(self._caller):

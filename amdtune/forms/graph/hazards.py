@@ -17,10 +17,9 @@ from torch.overrides import TorchFunctionMode
 from amdtune import _private
 from amdtune._private import aten
 from amdtune.forms.graph.gpu import Recording
+from amdtune.forms.graph.reasons import TOO_LARGE
 from amdtune.forms.graph.tensors import is_plain, storage_of, tensors_in
 from amdtune.ops import SPELLINGS
-
-TOO_LARGE = "it would hold too much memory"
 
 _FROM_HOST_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _TO_HOST_DATA = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__}

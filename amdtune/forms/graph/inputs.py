@@ -4,9 +4,10 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from amdtune import _private
+from amdtune.forms.arguments import Arguments
 from amdtune.forms.graph.tensors import storage_of
 
 
@@ -23,8 +24,20 @@ class Inputs:
 
     def substituted(self, value: Any) -> Any:
         """The arguments of the call that is captured, or a list of them, with the copies in their places."""
-        copies = self._copies
-        return _private.tree_map(lambda leaf: copies.get(id(leaf), leaf), value) if copies else value
+        return _replaced(value, self._copies)
+
+    def disguised(self, arguments: Arguments) -> Any:
+        """Its args and kwargs, with views of the copies that compiled code cannot tell from the originals."""
+        views = {}
+        for place, buffer in zip(self.copied, self.buffers, strict=True):
+            tensor = arguments.tensors[place]
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                view = buffer.new_empty(0).set_(buffer.untyped_storage(), 0, buffer.shape, buffer.stride())
+                is_weight = isinstance(tensor, nn.Parameter)
+                views[id(tensor)] = (nn.Parameter(view, False) if is_weight else view).requires_grad_(
+                    tensor.requires_grad
+                )
+        return _replaced((arguments.args, arguments.kwargs), views)
 
     def are_in_place(self, tensors: Sequence[Tensor]) -> bool:
         return [tensors[place].data_ptr() for place in self.pinned] == self._addresses
@@ -42,6 +55,10 @@ class Inputs:
     def write_back(self, tensors: Sequence[Tensor]) -> None:
         if written := self._written:
             _private.copy_all([tensors[self.copied[i]] for i in written], [self.buffers[i] for i in written])
+
+
+def _replaced(value: Any, tensors: dict[int, Tensor]) -> Any:
+    return _private.tree_map(lambda leaf: tensors.get(id(leaf), leaf), value) if tensors else value
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ class Outputs:
         self.obstacle: str | None = None
         self.has_argument = False  # or a view of one
         leaves, self._structure = _private.tree_flatten(result, lambda each: each in state and type(each) is not tuple)
+        self._own: list[tuple[dict[int, Tensor], Callable[[], list[Tensor]]]] = []
         self._makers: dict[int, _Maker] = {}  # by the id of a leaf that is not in the graph's own memory
-        own: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
         for leaf in leaves:
             if not isinstance(leaf, Tensor):
                 self._makers[id(leaf)] = self._object(leaf, arguments, state)
@@ -43,9 +43,27 @@ class Outputs:
                 self._makers[id(leaf)] = maker
             elif leaf.requires_grad or vars(leaf):
                 self._makers[id(leaf)] = self._refuse(leaf, "a tensor that needs gradients or has attributes")
-            else:
-                own[storage_of(leaf) or id(leaf)][id(leaf)] = leaf
-        self._order, self._own = list(map(id, leaves)), [(group, _copier(group)) for group in own.values()]
+        self._order = list(map(id, leaves))
+        self._take(leaves)
+
+    def let_go(self) -> None:
+        self._own = []
+
+    def take_from(self, result: Any) -> bool:
+        """From now on, the graph's own tensors are those in this result, if it has the same structure."""
+        try:
+            leaves = self._structure.flatten_up_to(result)
+        except ValueError:
+            return False
+        self._take(leaves)
+        return True
+
+    def _take(self, leaves: Sequence[Any]) -> None:
+        own: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)  # by storage
+        for key, leaf in zip(self._order, leaves, strict=True):
+            if key not in self._makers:
+                own[storage_of(leaf) or key][key] = leaf
+        self._own = [(group, _copier(group)) for group in own.values()]
 
     def make(self, arguments: Arguments, copy: bool = True) -> Any:
         """Without `copy`, the caller gets the graph's own memory, and the graph must never run again."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.forms.arguments import Arguments
 from amdtune.forms.form import Function
-from amdtune.forms.graph.capture import Capture
+from amdtune.forms.graph.capture import TracedCapture
 from amdtune.forms.graph.guard import Guard
 from amdtune.forms.graph.inputs import Inputs, shares_memory
 from amdtune.forms.graph.outputs import Outputs
@@ -38,7 +38,7 @@ class Replay:
 
     def __init__(
         self,
-        capture: Capture,
+        capture: TracedCapture,
         function: Function,
         arguments: Arguments,
         inputs: Inputs,
@@ -48,7 +48,7 @@ class Replay:
     ) -> None:
         """`expire` is called when an object or memory that the call read is freed, and the replay must then be too."""
         self.gpu, self.inputs, self.replays = capture.gpu, inputs, 0
-        self._recording, self._outputs, self._function, self._expire = capture.recording, outputs, function, expire
+        self.recording, self._outputs, self._function, self._expire = capture.recording, outputs, function, expire
         self._guard = Guard(capture.state.facts, roots_of(function, arguments))
         self._same_switches = switches_guard()
         tensors = list({id(tensor): tensor for tensor in (*capture.state.tensors(), *outside.values())}.values())
@@ -79,7 +79,7 @@ class Replay:
             (arguments.structure, arguments.values) == self._scalars
             and self._same_arguments(*tensors)
             and self.inputs.are_in_place(tensors)
-            and not (self._recording.is_recording() or self.would_miss_a_write(tensors))
+            and not (self.recording.is_recording() or self.would_miss_a_write(tensors))
             and self.is_current(arguments)
         )
 
@@ -90,17 +90,26 @@ class Replay:
         with self.gpu.lock:
             self.gpu.follow_last_replay()
             self.inputs.fill(arguments.tensors)
-            self._recording.replay()
+            self.recording.replay()
             self.replays += 1
             self.inputs.write_back(arguments.tensors)
             return self.result(arguments)
 
-    def result(self, arguments: Arguments) -> Any:
+    def result(self, arguments: Arguments, copy: bool = True) -> Any:
         try:
-            return self._outputs.make(arguments)
+            return self._outputs.make(arguments, copy)
         except torch.OutOfMemoryError:  # stock needs no second copy
             self._expire()
             return self._outputs.make(arguments, copy=False)
+
+    def erase(self) -> None:
+        """Free the graph's memory. It cannot run until it has another recording of the call, and that one's outputs."""
+        self._outputs.let_go()
+        self.recording.free()
+
+    def take_outputs(self, result: Any) -> bool:
+        """Returns whether this result has the structure of the captured one."""
+        return self._outputs.take_from(result)
 
 
 def _guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
