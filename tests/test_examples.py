@@ -21,6 +21,7 @@ def output_of(*command, environment=None):
         ("three_uses", r"`with` block.*linear.*decorated forward.*Net.forward\(128x256\)"),
         ("hugging_face", r"stock: (.*)\ntuned: \1\n.*matmul"),
         ("static_cache", r"step\(1x1, 1\).*same tokens: True"),
+        pytest.param("generate", r"runs as \S*graph.*same tokens: True", marks=pytest.mark.gpu),
         ("block_sparse", r"matmul +200x100 100x512.*stock \d+ us, tuned \d+ us"),
     ],
 )

@@ -15,6 +15,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from amdtune import _private
+from amdtune.forms.graph import generation
 from amdtune.intercept.stay import CURRENT
 from amdtune.scope import parts
 from amdtune.scope.functions import SCOPE, Decorator, as_key
@@ -87,7 +88,7 @@ def _module_members(base: Any) -> dict[str, Any]:
     if parts.main_entry(base) == "__call__":
         return members | {"__call__": _call_entry(base)}
     others = {name: _other_entry(getattr(base, name), _own_scope) for name in parts.other_entries(base)}
-    return members | others | {"forward": _forward_entry(base)}
+    return members | others | generation.members(base, _own_scope) | {"forward": _forward_entry(base)}
 
 
 def _holder_members(base: Any) -> dict[str, Any]:

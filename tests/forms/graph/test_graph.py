@@ -214,7 +214,7 @@ def test_a_growing_cache_and_hugging_face_outputs(gpu):
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
     model, prompt = transformers.LlamaForCausalLM(config).to(DEVICE).eval(), torch.randint(100, (1, 5), device=DEVICE)
-    options = {"max_new_tokens": 30, "min_new_tokens": 30, "do_sample": False}
+    options = {"max_new_tokens": 30, "min_new_tokens": 30, "do_sample": False, "cache_implementation": "dynamic"}
     tokens, logits = model.generate(prompt, **options), model(prompt, use_cache=False).logits
     graphed(model)
     assert torch.equal(model.generate(prompt, **options), tokens)
