@@ -1,0 +1,194 @@
+"""One contender on one workload, from empty caches to its figures. Each needs a process of its own.
+
+Compiling keeps a core busy for minutes, and the GPU for moments. So several run side by side, and take turns to time.
+"""
+
+import contextlib
+import copy
+import fcntl
+import gc
+import os
+import statistics
+import threading
+import time
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import amdtune
+from amdtune.tuning import timing
+from tests.benchmarks import workloads
+
+OURS, GENERATE = "amdtune", "llama-1b-generate"
+_MOST_CALLS_TO_SETTLE, _CALLS_TO_WARM_UP = 150, 3
+_FEWEST_ROUNDS, _SECONDS_TO_TIME, _SECONDS_A_TURN = 3, 1.5, 0.06
+_PROMPT, _TOKENS = 32, 64
+
+
+class Turns:
+    """A lock between processes, which its holder may take again."""
+
+    def __init__(self, path):
+        self._path, self._thread = path, threading.local()
+        self.seconds_waited = 0.0
+
+    @contextlib.contextmanager
+    def take(self):
+        if getattr(self._thread, "holds", False):
+            yield
+            return
+        with open(self._path, "a") as file:
+            self.seconds_waited += _wall_seconds(partial(fcntl.flock, file, fcntl.LOCK_EX))
+            self._thread.holds = True
+            try:
+                yield
+            finally:
+                self._thread.holds = False
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+    def for_the_tuner(self):
+        """Its timers take turns too. A form does once it has compiled."""
+        timer_for, time_whole_call, ready = timing.timer_for, timing.time_whole_call, set()
+
+        def whole_call(run):
+            form = run.func.__self__
+            with self.take() if form in ready else contextlib.nullcontext():
+                outcome, seconds = time_whole_call(run)
+            (ready.discard if outcome.prepared else ready.add)(form)
+            return outcome, seconds
+
+        timing.timer_for, timing.time_whole_call = lambda *args: self.take()(timer_for(*args)), whole_call
+
+
+class Forward:
+    """One call of a model of the suite."""
+
+    def __init__(self, name):
+        self.model, self.args, self.kwargs = workloads.build(name)
+
+    def run(self, model):
+        return tree_leaves(model(*self.args, **self.kwargs))[0]
+
+    def with_torch_compile(self, mode):
+        return partial(self.run, torch.compile(self.model, mode=mode))
+
+    def errors(self, results):
+        """The largest against fp32, over the output's scale. The model stays in fp32."""
+        widened = tree_map_only(torch.Tensor, _in_fp32, (self.args, self.kwargs))
+        reference = tree_leaves(self.model.float()(*widened[0], **widened[1]))[0]
+        return [((result - reference).abs().max() / reference.abs().max()).item() for result in results]
+
+
+class Generate:
+    """Greedy decoding. Its rival is transformers' own compiled static cache."""
+
+    def __init__(self, _):
+        self.model = workloads.build("llama-1b-token")[0]
+        self.prompt = torch.randint(self.model.config.vocab_size, (1, _PROMPT), device=self.model.device)
+
+    def run(self, model, **options):
+        return model.generate(self.prompt, max_new_tokens=_TOKENS, min_new_tokens=_TOKENS, do_sample=False, **options)
+
+    def with_torch_compile(self, mode):
+        from transformers import CompileConfig
+
+        return partial(
+            self.run, copy.copy(self.model), cache_implementation="static", compile_config=CompileConfig(mode=mode)
+        )
+
+    def errors(self, results):
+        """How far a token's logit in fp32 lies below the best, over their scale. Rounding can break a near tie."""
+        model, errors = self.model.float(), []
+        for tokens in results:
+            logits = model(tokens[:, :-1], use_cache=False).logits[0, _PROMPT - 1 :]
+            chosen = logits.gather(1, tokens[0, _PROMPT:, None])
+            errors.append(((logits.amax(1, keepdim=True) - chosen).max() / logits.abs().max()).item())
+        return errors
+
+
+def measure(name, contender, folder, lock):
+    """`contender` is OURS or a mode of torch.compile."""
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
+        os.environ[variable] = str(folder / variable)
+    turns, spare_memory = Turns(lock), Turns(f"{lock}.memory")  # the second is for the times when a model is in fp32
+    with spare_memory.take():
+        workload = (Generate if name == GENERATE else Forward)(name)
+        torch.cuda.empty_cache()
+    with torch.no_grad():
+        stock = partial(workload.run, workload.model)
+        stock_gb = _peak_gb(stock)
+        began = time.perf_counter()
+        if contender == OURS:
+            turns.for_the_tuner()
+            run, figures = _settled(workload, folder)
+        else:
+            run, figures = workload.with_torch_compile(contender), {}
+        for _ in range(_CALLS_TO_WARM_UP):
+            seconds_of(run)
+        figures["wait"] = time.perf_counter() - began - turns.seconds_waited
+        figures |= {**_speed(run, stock, turns), "peak_gb": _peak_gb(run), "stock_gb": stock_gb}
+        print(name, contender, figures, flush=True)  # a long run may be cut short
+        results = [run().clone(), stock()]
+        with spare_memory.take():
+            figures["error"], figures["stock_error"] = workload.errors(results)
+            del workload.model, stock, run
+            _free_memory()
+    print(name, contender, figures, flush=True)
+    return figures
+
+
+def _settled(workload, folder):
+    model = copy.copy(workload.model)  # it shares the weights
+    amdtune.tuned(model, compile=True, graph=True, keep_strides=False, persist=folder / "results.jsonl")
+    for _ in range(_MOST_CALLS_TO_SETTLE):
+        workload.run(model)
+        if form := (report := amdtune.report(model)).whole_calls[-1].form:
+            break
+    print(report, flush=True)
+    return partial(workload.run, model), {"form": form}
+
+
+def _speed(run, stock, turns):
+    """The median ratio within a round, in which each side has a turn of some calls."""
+
+    def turn(side):
+        seconds = []
+        with turns.take():
+            while sum(seconds) < _SECONDS_A_TURN:
+                seconds.append(seconds_of(side))
+        spent.extend(seconds)
+        return min(seconds)  # the neighbours' untimed work only ever adds time
+
+    rounds, spent = [], []
+    while len(rounds) < _FEWEST_ROUNDS or sum(spent) < _SECONDS_TO_TIME:
+        rounds.append((turn(stock), turn(run)))
+    stock_ms, ms = (1e3 * statistics.median(side) for side in zip(*rounds, strict=True))
+    return {"speed_up": statistics.median(theirs / ours for theirs, ours in rounds), "ms": ms, "stock_ms": stock_ms}
+
+
+def _peak_gb(run):
+    """What the allocator must hold. A graph's memory does not count as allocated."""
+    _free_memory()
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return torch.cuda.max_memory_reserved() / 1e9
+
+
+def _free_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _in_fp32(tensor):
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def seconds_of(run):
+    return timing.time_once(torch.device("cuda"), run)[1]
+
+
+def _wall_seconds(run):
+    began = time.perf_counter()
+    run()
+    return time.perf_counter() - began
