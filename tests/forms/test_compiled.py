@@ -14,7 +14,7 @@ from torch import nn
 
 import amdtune
 from amdtune import _private, forms
-from amdtune.forms.compiled import unit
+from amdtune.forms.compiled import blocks, unit
 from amdtune.tuning import memory, timing
 from tests.compiling import fresh_dynamo, sites_in, without_inductor  # noqa: F401
 from tests.fakes import calls_in
@@ -101,6 +101,11 @@ def test_the_blocks_of_a_model_that_a_function_names(graphs, seconds):
     seconds["compile_blocks"], model = 0.1, stack()
     settle(function := tuned(lambda x: model(x) + 1, backends=["stock"]), x)
     assert verdict(function).form == "compile_blocks"
+
+
+def test_a_block_whose_twins_are_inside_other_blocks_is_not_compiled_by_itself():
+    model = nn.Sequential(Block(), stack(), stack())
+    assert list(blocks.repeated_blocks([model])) == [model[1], model[2]]
 
 
 def test_winners_serve_inside_and_are_counted(fakes, graphs):

@@ -42,7 +42,9 @@ def repeated_blocks(models: Sequence[nn.Module]) -> dict[nn.Module, int]:
             for child in module.children():
                 yield from outermost(child)
 
-    return {block: kinds[block] for model in models for block in outermost(model)}
+    found = {block: kinds[block] for model in models for block in outermost(model)}
+    found_counts = Counter(found.values())  # a twin inside another block has that one's code
+    return {block: kind for block, kind in found.items() if found_counts[kind] > 1}
 
 
 def _is_a_block(module: nn.Module) -> bool:
