@@ -34,6 +34,7 @@ class Program:
     def positions(self) -> list[object]:
         """Its threads stand still while they wait. That shows work which no scope sees, such as loading a model."""
         frames = sys._current_frames()
+        del frames[threading.get_ident()]  # this one would form a cycle, which would hold the others and their tensors
         return [(frame.f_code, frame.f_lasti) for thread in list(self.threads) if (frame := frames.get(thread))]
 
 

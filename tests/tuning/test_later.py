@@ -1,7 +1,9 @@
 """`on_miss="later"`: tuning in the program's pauses, or when it asks."""
 
+import gc
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -145,6 +147,20 @@ def test_a_pause_goes_first_to_the_call_on_which_stock_is_slowest(fakes, monkeyp
     tuned()(lambda: (F.linear(x, w), F.linear(x, small)))()
     idle_until_tuned()
     assert list(dict.fromkeys(raced)) == [len(small), len(w)]
+
+
+def test_watching_the_program_holds_none_of_its_tensors():
+    def step():
+        activations = torch.ones(8)
+        (watcher := threading.Thread(target=PROGRAM.positions)).start()
+        watcher.join()
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()
 
 
 def test_a_pause_is_used_even_inside_a_block(fakes):
