@@ -1,7 +1,7 @@
 """Putting a module, or an object that holds modules, in a scope in place.
 
-The object moves to a subclass of the same name, whose methods get each copy or replica as `self`. Its scope is an
-attribute. `type(module)(...)` makes an object that has none, and runs as the base class does.
+The object moves to a subclass that has the same name and compares equal, whose methods get each copy or replica as
+`self`. Its scope is an attribute. `type(module)(...)` makes an object that has none, and runs as the base class does.
 """
 
 import contextlib
@@ -72,7 +72,20 @@ def _adopt(target: Any, scope: Decorator) -> Any:
 def _tuned_class(base: Any) -> type:
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= _module_members(base) if issubclass(base, nn.Module) else _holder_members(base)
-    return type(base)(base.__name__, (base,), members | _copying_members(base) | {_BASE: base})  # type: ignore[no-any-return]
+    members |= _copying_members(base) | {_BASE: base}
+    metaclass: Any = type(base)
+    return _equal_to_its_base(metaclass)(base.__name__, (base,), members)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _equal_to_its_base(metaclass: Any) -> Any:
+    """For code that asks `type(module) in kinds`, as diffusers' `from_pipe` does."""
+
+    def plain(kind: object) -> object:
+        return vars(kind).get(_BASE, kind) if isinstance(kind, type) else kind
+
+    members = {"__eq__": lambda a, b: plain(a) is plain(b), "__hash__": lambda kind: object.__hash__(plain(kind))}
+    return type(metaclass)(metaclass.__name__, (metaclass,), members)
 
 
 # Entering the scope.

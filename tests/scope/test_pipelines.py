@@ -88,6 +88,13 @@ def test_any_holder_will_do(hold):
     assert intercepted(holder, model) == 1
 
 
+def test_a_decorated_modules_class_is_found_where_the_plain_one_is_listed():
+    kind = type(amdtune.tuned(Codec()))
+    assert {Codec: "found"}[kind] == "found"
+    assert kind in (nn.Linear, Codec)
+    assert kind not in (nn.Module, type("Codec", (kind,), {}), None)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_diffusers_pipeline_is_still_one(tmp_path):
     diffusers = pytest.importorskip("diffusers")
@@ -102,6 +109,7 @@ def test_a_diffusers_pipeline_is_still_one(tmp_path):
     pipe.scheduler = diffusers.DDIMScheduler()
     assert (image_from(pipe.to("cpu")) == expected).all()
     assert "conv2d" in ops_seen_by(pipe)
+    assert diffusers.DDIMPipeline.from_pipe(pipe).unet is unet
     pipe.save_pretrained(tmp_path / "saved")
     loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "saved")
     assert type(loaded) is diffusers.DDPMPipeline
