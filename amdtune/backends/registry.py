@@ -167,7 +167,7 @@ def registered(backend: str, op: str) -> list[Candidate]:
 def candidates(backend: str, op: str, args: Args) -> list[Candidate]:
     """Raises whatever a built-in backend does."""
     serves = backend in BUILT_IN and (backend not in NATIVE or op in native(backend).SERVES)
-    built_in = module_of(backend).candidates(op, args) if serves else ()
+    built_in = module_of(backend).candidates(OPS[op].served_as or op, args) if serves else ()
     built_in = sparing_gradients("matmul" if isinstance(OPS[op], Gemm) else op, args, built_in)
     return [*registered(backend, op), *(_pure(op, each) for each in built_in)]
 

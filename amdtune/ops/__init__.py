@@ -17,6 +17,7 @@ from amdtune.ops import (
     norm_backward,
     resample,
     scaled_mm,
+    sliced_attention,
 )
 from amdtune.ops.base import (
     OPS,
@@ -66,5 +67,6 @@ __all__ = [
     "obstacle_to",
     "resample",
     "scaled_mm",
+    "sliced_attention",
     "stock_of",
 ]

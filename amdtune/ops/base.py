@@ -52,6 +52,7 @@ class Op:
     may_return_a_slice = False  # with gaps, of a larger result
     takes_fp8 = False  # in place of the wider floats
     stock_may_lack_it = False  # on this chip. The self-test then checks the candidates all the same
+    served_as: str | None = None  # another op with the same arguments, whose built-in candidates it takes
     stock_stands_in = False  # for the user's own call, in races. Its result is of no use to the user
     # Of a call's arguments, what aten's operator returns beside the result. None if no candidate may serve training.
     statistics: Callable[..., tuple[Tensor, ...]] | None = None

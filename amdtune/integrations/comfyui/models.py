@@ -3,16 +3,17 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from amdtune.integrations.comfyui.attention import with_our_attention
 from amdtune.integrations.comfyui.calls import Tuning
 
 _KEY = "amdtune"  # of our wrapper among a model's
-_APPLY_MODEL, _COMPILE_KEY = "apply_model", "torch.compile"  # ComfyUI's names
+_APPLY_MODEL, _ONE_STEP, _COMPILE_KEY = "apply_model", "calc_cond_batch", "torch.compile"  # ComfyUI's names
 _TUNING = "_amdtune_tuning"  # the attribute of a tuned holder
 
 # Other packs patch a diffusion model's insides, and their kernels may take strides for granted.
@@ -22,16 +23,43 @@ MODEL_DEFAULTS = Tuning(channels_last=False)
 def tuned_model(model: Any, tuning: Tuning) -> Any:
     """Of a `ModelPatcher`. Its clones keep its wrappers."""
     clone = model.clone()
-    clone.remove_wrappers_with_key(_APPLY_MODEL, _KEY)
-    clone.add_wrapper_with_key(_APPLY_MODEL, _KEY, functools.partial(_apply_model, tuning))
+    for kind, wrapper in _wrappers(tuning).items():
+        clone.remove_wrappers_with_key(kind, _KEY)
+        clone.add_wrapper_with_key(kind, _KEY, wrapper)
     return clone
 
 
-def _apply_model(tuning: Tuning, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    options = (each for each in (*args, *kwargs.values()) if isinstance(each, dict))
-    if any(each.get("wrappers", {}).get(_APPLY_MODEL, {}).get(_COMPILE_KEY) for each in options):
-        return executor(*args, **kwargs)  # or it would be compiled once more, for our mode
-    return tuning.run(executor.class_obj, _APPLY_MODEL, executor, *args, **kwargs)
+def _wrappers(tuning: Tuning) -> dict[str, Callable[..., Any]]:
+    return {_APPLY_MODEL: functools.partial(_apply_model, tuning), _ONE_STEP: functools.partial(_one_step, tuning)}
+
+
+def _apply_model(
+    tuning: Tuning,
+    executor: Any,
+    x: Any,
+    t: Any,
+    c_concat: Any = None,
+    c_crossattn: Any = None,
+    control: Any = None,
+    transformer_options: Mapping[str, Any] = {},
+    **kwargs: Any,
+) -> Any:
+    """It has ComfyUI's names, as a wrapper around it may pass keywords."""
+    inputs = x, t, c_concat, c_crossattn, control
+    if transformer_options.get("wrappers", {}).get(_APPLY_MODEL, {}).get(_COMPILE_KEY):
+        return executor(*inputs, transformer_options, **kwargs)  # or it would be compiled once more, for our mode
+    options = with_our_attention(transformer_options)
+    return tuning.run(executor.class_obj, _APPLY_MODEL, executor, *inputs, options, **kwargs)
+
+
+def _one_step(tuning: Tuning, executor: Any, model: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+    """ControlNets come with the conditioning, and run outside the model."""
+    with contextlib.ExitStack() as stack:
+        for control in (each.get("control") for cond in conds for each in cond or ()):
+            while control is not None:
+                stack.enter_context(_diverted(getattr(control, "control_model", None), ("forward",), tuning))
+                control = getattr(control, "previous_controlnet", None)
+        return executor(model, conds, *args, **kwargs)
 
 
 class Holder(NamedTuple):
@@ -131,8 +159,8 @@ def tune_every_model(is_wanted: Callable[[], bool]) -> None:
     def prepare_tuned(model: Any, conds: Any, model_options: Any, *args: Any, **kwargs: Any) -> Any:
         result = prepare(model, conds, model_options, *args, **kwargs)
         if is_wanted():  # the options are this sampling's own copy
-            wrappers = model_options["transformer_options"]["wrappers"].setdefault(_APPLY_MODEL, {})
-            wrappers.setdefault(_KEY, [functools.partial(_apply_model, MODEL_DEFAULTS)])
+            for kind, wrapper in _wrappers(MODEL_DEFAULTS).items():
+                model_options["transformer_options"]["wrappers"].setdefault(kind, {}).setdefault(_KEY, [wrapper])
         return result
 
     helpers.prepare_model_patcher = prepare_tuned  # type: ignore[attr-defined]

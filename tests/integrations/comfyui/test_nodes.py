@@ -13,8 +13,11 @@ from torch import nn
 
 import amdtune
 from amdtune.integrations.comfyui import calls, models
+from amdtune.integrations.comfyui.attention import with_our_attention
 from amdtune.integrations.comfyui.nodes import DURING, NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
 from amdtune.integrations.comfyui.server import SETTING, Switch
+from amdtune.scope.decorate import scope_of
+from amdtune.tuning import later
 from amdtune.tuning.idle import PROGRAM
 from tests.fakes import calls_in
 
@@ -52,13 +55,13 @@ class Patcher:
         self.wrappers.get(kind, {}).pop(key, None)
 
     def __call__(self, x):
-        def executor(x, options):
+        def executor(x, *_):
             return self.model(x)
 
         executor.class_obj, options = self.model, {"wrappers": self.clone().wrappers}
         sys.modules["comfy.sampler_helpers"].prepare_model_patcher(self, {}, {"transformer_options": options})
         (wrapper,) = options["wrappers"].get("apply_model", {}).get("amdtune", [None])
-        return wrapper(executor, x, options) if wrapper else executor(x, options)
+        return wrapper(executor, x, 1.0, transformer_options=options) if wrapper else executor(x)
 
 
 @pytest.fixture
@@ -106,11 +109,13 @@ def comfy(monkeypatch, fakes):
 
     comfy = types.SimpleNamespace(VAE=VAE, CLIP=CLIP, ImageModelDescriptor=ImageModelDescriptor, is_cancelled=False)
     comfy.processing_interrupted, comfy.throw_exception_if_processing_interrupted = lambda: comfy.is_cancelled, throw
-    comfy.prepare_model_patcher = lambda *_: None
+    comfy.prepare_model_patcher, comfy.get_attn_precision = lambda *_: None, lambda precision, _: precision
+    comfy.optimized_attention = attention_sub_quad
     comfy.loaders = {"Model": Patcher, "VAE": VAE, "CLIP": CLIP, "UpscaleModel": ImageModelDescriptor}
     comfy.winner = fakes.add()
-    for name in ("comfy.model_management", "comfy.sampler_helpers", "comfy.sd", "spandrel"):
+    for name in ("comfy.model_management", "comfy.sampler_helpers", "comfy.sd", "comfy.ldm.modules.attention"):
         monkeypatch.setitem(sys.modules, name, comfy)
+    monkeypatch.setitem(sys.modules, "spandrel", comfy)
     monkeypatch.setattr(PROGRAM, "whole_calls", [None])  # a prompt is running
     with torch.inference_mode():
         yield comfy
@@ -156,6 +161,46 @@ def test_a_compiled_model_is_left_to_the_compiler(comfy):
     assert amdtune.tune_pending(0) == 0
 
 
+def attention_sub_quad(q, k, v, heads, mask=None, skip_reshape=False, skip_output_reshape=False, scale=None, **_):
+    q, k, v = (t if skip_reshape else t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))
+    out = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_taken"),
+    [
+        ({}, True),
+        ({"scale": 0.1, "skip_output_reshape": True}, True),
+        ({"skip_reshape": True}, True),
+        ({"mask": torch.randn(20, 30)}, False),
+        ({"attn_precision": torch.float64}, False),
+    ],
+)
+def test_sliced_attention_runs_as_it_is_until_a_winner_takes_it_whole(comfy, fakes, options, is_taken):
+    winner, (attend,) = fakes.add("sliced_attention"), with_our_attention({}).values()
+    operands = [torch.randn(2, n, 24) for n in (20, 30, 30)]
+    if options.get("skip_reshape"):
+        operands = [each.unflatten(-1, (3, 8)).transpose(1, 2) for each in operands]
+    expected, scope = attention_sub_quad(*operands, 3, **options), amdtune.tuned(on_miss="later", backends=["fake"])
+    with scope:
+        assert torch.equal(attend(attention_sub_quad, *operands, 3, **options), expected)
+    amdtune.tune_pending()
+    before = winner.calls
+    with scope:
+        torch.testing.assert_close(attend(attention_sub_quad, *operands, 3, **options), expected)
+    assert winner.calls - before == is_taken
+
+
+def test_another_nodes_choice_of_attention_goes_first(comfy):
+    assert with_our_attention({"optimized_attention_override": print}) == {"optimized_attention_override": print}
+
+
+def test_an_attention_that_is_fused_already_is_not_overridden(comfy):
+    comfy.optimized_attention = nn.functional.scaled_dot_product_attention
+    assert with_our_attention({}) == {}
+
+
 def test_stocks_error_comes_out_and_the_module_is_as_it_was(comfy):
     def run_out(x):
         raise torch.OutOfMemoryError("stock's")
@@ -194,6 +239,29 @@ def test_cancel_ends_a_race_and_the_call_is_tuned_later(comfy, fakes):
     canceller.handle.remove()
     vae(x)
     assert is_served(comfy, vae)
+
+
+def test_a_server_that_has_tuned_for_days_still_tunes(comfy):
+    vae = through_node("VAE", comfy.VAE())
+    vae(x)
+    scope_of(calls._entry("Net.decode", True)).budget.spent += 1e6
+    vae(x[:3])
+    tuner = later._tuner
+    PROGRAM.whole_calls.clear()  # the prompt has ended
+    tuner.join(60)
+    assert calls_in(comfy.winner, lambda: vae(x[:3]))
+
+
+def test_a_chain_of_control_nets_is_tuned_for_one_step(comfy):
+    first = types.SimpleNamespace(control_model=Net(), previous_controlnet=None)
+    adapter = types.SimpleNamespace(previous_controlnet=first)  # it has no network that runs in each step
+    (wrapper,) = through_node("Model", Patcher(), when=DURING).wrappers["calc_cond_batch"]["amdtune"]
+
+    def step(x):
+        return wrapper(lambda *_: first.control_model(x), None, [[{"control": adapter}, {}], None])
+
+    step(x)
+    assert (is_served(comfy, step), is_served(comfy, first.control_model)) == (True, False)
 
 
 @each_kind

@@ -111,10 +111,15 @@ def node(kind, /, **inputs):
     return {"class_type": kind, "inputs": inputs}
 
 
-def workflow(tuned, kind="plain", size=64, batch=1, lora=None, control=False, tiled=False, **settings):
+def workflow(tuned, kind="plain", size=64, batch=1, lora=None, control=False, tiled=False, wrapped=False, **settings):
     """Text to an upscaled image. ComfyUI's cache has none of its results but the loaded models."""
     nodes = {"load": node("SmallModels", kind=kind)}
     model, clip, vae, upscaler, control_net = (["load", number] for number in range(5))
+    if wrapped:
+        nodes["wrappers"] = node("SmallWrappers", model=model)
+        nodes["free u"] = node("FreeU_V2", model=["wrappers", 0], b1=1.3, b2=1.4, s1=0.9, s2=0.2)
+        nodes["guidance"] = node("PerturbedAttentionGuidance", model=["free u", 0], scale=1.0)
+        model = ["guidance", 0]
     if tuned:
         nodes["model"] = node("AmdtuneModel", model=model, **settings)
         nodes["clip"] = node("AmdtuneCLIP", clip=clip, **settings)

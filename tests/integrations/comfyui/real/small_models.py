@@ -13,6 +13,7 @@ import comfy.supported_models
 import torch
 from aiohttp import web
 from comfy.ldm.models.autoencoder import AutoencoderKL
+from comfy.ldm.modules.attention import attention_split
 from server import PromptServer
 from spandrel import ModelLoader
 from spandrel.architectures.ESRGAN import ESRGAN
@@ -142,6 +143,26 @@ class SmallLora:
         return model, clip
 
 
+class SmallWrappers:
+    """Wraps a model in each way that other packs do, and each way changes the image."""
+
+    FUNCTION, CATEGORY, RETURN_TYPES = "patch", "tests", ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",)}}
+
+    def patch(self, model):
+        def by_keywords(executor, x, t, c_concat, c_crossattn, control, transformer_options, **kwargs):
+            return 0.9 * executor(x, t, c_crossattn=c_crossattn, transformer_options=transformer_options, **kwargs)
+
+        model = model.clone()
+        model.add_wrapper_with_key("apply_model", "tests", by_keywords)
+        model.set_model_unet_function_wrapper(lambda apply, a: 0.1 + apply(a["input"], a["timestep"], **a["c"]))
+        model.set_model_optimized_attention(lambda *args, **kwargs: 0.5 * attention_split(*args, **kwargs))
+        return (model,)
+
+
 def with_weights_offloaded(executor, guider, *args, **kwargs):
     """As on a small card, where each forward fetches the weights and merges the LoRA."""
     guider.model_patcher.partially_unload(CPU, memory_to_free=2**40)
@@ -163,14 +184,14 @@ def add_winners():
                 seen["held"] = True
                 threading.Event().wait(0.2)
             if model := getattr(running, "model", None):
-                seen["served"][model] = seen["served"].get(model, 0) + 1
+                seen["served"][f"{model}'s attention" if "attention" in op else model] = True
             return OPS[op].stock(*args)
 
         return winner
 
     timing.timer_for = lambda *_: timer
     timing.time_whole_call = whole_call
-    for op in ("conv2d", "linear"):
+    for op in ("conv2d", "linear", "sliced_attention"):
         fakes.add(op, winner_for(op))
 
 
@@ -198,4 +219,4 @@ if os.environ["SMALL_MODELS_KERNELS"] == "fake":
 else:
     torch.backends.mkldnn.enabled = False  # the CPU's MIOpen
 
-NODE_CLASS_MAPPINGS = {"SmallModels": SmallModels, "SmallLora": SmallLora}
+NODE_CLASS_MAPPINGS = {"SmallModels": SmallModels, "SmallLora": SmallLora, "SmallWrappers": SmallWrappers}

@@ -11,7 +11,7 @@ from tests.integrations.comfyui.real.comfy_server import GGUF, needs_comfyui, no
 
 pytestmark = needs_comfyui
 
-ALL = {"model", "clip", "vae", "upscaler"}
+ALL = {"model", "model's attention", "clip", "vae", "upscaler"}
 
 
 def assert_same(images, stock):
@@ -42,31 +42,33 @@ def served_in(server, stock, prompts=3, **options):
         {"lora": "merged"},
         {"lora": "offloaded"},
         {"control": True},
+        {"wrapped": True},
         {"tiled": True, "size": 96},
         {"kind": "fp8", "lora": "merged"},
         pytest.param({"kind": "gguf"}, marks=pytest.mark.skipif(not GGUF.is_dir(), reason=f"needs {GGUF.name}")),
         {"kind": "short of memory", "batch": 2},
     ],
-    ids=lambda options: "-".join(map(str, options.values())) or "plain",
+    ids=lambda options: "-".join(name if value is True else str(value) for name, value in options.items()) or "plain",
 )
 def test_nodes_tune_their_own_branch_and_keep_the_image(server, options):
     stock = server.images(workflow(tuned=False, **options))
     retries = server.log.read_text().count("retrying with tiled")
-    assert served_in(server, stock, tuned=True, **options) == ALL
+    expected = (ALL | options.keys() & {"control"}) - ({"model's attention"} if "wrapped" in options else set())
+    assert served_in(server, stock, tuned=True, **options) == expected
     assert served_in(server, stock, prompts=1, tuned=False, **options) == set()
     retries = server.log.read_text().count("retrying with tiled") - retries
     assert retries == (4 if options.get("kind") == "short of memory" else 0)
 
 
 def test_the_switch_tunes_every_workflow(server):
-    stock = server.images(workflow(tuned=False))
+    stock = server.images(workflow(tuned=False, control=True))
     server.fetch(f"/settings/{SETTING}", True)
     try:
-        assert served_in(server, stock, tuned=False) == ALL
-        assert served_in(server, stock, tuned=True) == ALL
+        assert served_in(server, stock, tuned=False, control=True) == ALL | {"control"}
+        assert served_in(server, stock, tuned=True, control=True) == ALL | {"control"}
     finally:
         server.fetch(f"/settings/{SETTING}", False)
-    assert served_in(server, stock, prompts=1, tuned=False) == set()
+    assert served_in(server, stock, prompts=1, tuned=False, control=True) == set()
 
 
 def test_cancel_ends_tuning_during_a_prompt_and_loses_nothing(server):
@@ -83,7 +85,7 @@ def test_cancel_ends_tuning_during_a_prompt_and_loses_nothing(server):
 
 
 def test_comfyui_gets_its_models_back(server):
-    server.images(workflow(tuned=True))
+    server.images(workflow(tuned=True, control=True))
     assert server.look()["alive"] > 0
     server.fetch("/free", {"unload_models": True, "free_memory": True})
     until(lambda: server.look()["alive"] == 0)
