@@ -14,9 +14,10 @@ _RELEASED = {"triton": "07259d28", "hip": "ef951f36"}
 # After an edit that keeps the results and the speed of every schedule, put the file's new digest here.
 _AS_RELEASED = {
     "chip.py": "cf2c3d19",
-    "hip/kernels.hip": "990ed4d2",
-    "hip/plans.py": "c8880a85",
-    "hip/runtime.py": "0110fcda",
+    "hip/common.hip": "a34a9901",
+    "hip/kernels.hip": "49cbeabf",
+    "hip/plans.py": "7d174d5e",
+    "hip/runtime.py": "38f7e558",
     "libraries.py": "ce359dd6",
     "once.py": "5727f45e",
     "triton/activation.py": "ff44ced3",
@@ -57,9 +58,11 @@ def _file_digest(path: Path) -> str:
 
 @functools.cache
 def _sources(path: Path) -> set[Path]:
-    """A module's file, the HIP code beside it, and the same for all that it imports from `amdtune.kernels`."""
-    imports = [each for each in ast.parse(path.read_text("utf-8")).body if isinstance(each, ast.ImportFrom)]
+    """A module's file, the HIP code that it names, and the same for all that it imports from `amdtune.kernels`."""
+    text = path.read_text("utf-8")
+    imports = [each for each in ast.parse(text).body if isinstance(each, ast.ImportFrom)]
     names = {name for each in imports for name in [str(each.module), *(f"{each.module}.{n.name}" for n in each.names)]}
     ours = [name.split(".")[2:] for name in names if name.startswith(f"{kernels.__name__}.")]
     files = [file for parts in ours if (file := _ROOT.joinpath(*parts).with_suffix(".py")).is_file()]
-    return {path, *path.parent.glob("*.hip")}.union(*map(_sources, files))
+    named = [file for file in path.parent.glob("*.hip") if f'"{file.name}"' in text]
+    return {path, *named}.union(*map(_sources, files))

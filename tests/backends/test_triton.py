@@ -117,6 +117,7 @@ def test_the_trials_that_users_have_stored_still_serve(file):
         ("triton/tiles.py", {"triton/gemm.py", "triton/library_conv.py"}),  # the second through conv.py
         ("triton/new.py", set()),
         ("hip/kernels.hip", {"hip/plans.py"}),
+        ("hip/conv.hip", set()),
         ("chip.py", {"triton/attention.py", "triton/gemm.py", "triton/library_conv.py", "hip/plans.py"}),
     ],
 )

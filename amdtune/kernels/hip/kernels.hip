@@ -1,56 +1,4 @@
-// No headers: users have hipRTC, but often no toolchain. The builder defines
-//   T, W      the types of the data and of the parameters: float, half_t or bfloat_t
-//   VECTOR    the elements that a thread moves at once, which divides every width and pitch of a row
-//   THREADS   the size of a block, a multiple of 64
-
-typedef long long index_t;
-struct half_t { unsigned short bits; };
-struct bfloat_t { unsigned short bits; };
-
-#ifdef __CUDACC_RTC__
-__device__ inline float shuffle_xor(float value, int lanes) { return __shfl_xor_sync(0xffffffffu, value, lanes); }
-__device__ inline float widen(half_t x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
-__device__ inline void narrow(float x, half_t& y) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); }
-#else
-__device__ inline float shuffle_xor(float value, int lanes) { return __shfl_xor(value, lanes); }
-__device__ inline float widen(half_t x) { return __builtin_bit_cast(_Float16, x.bits); }
-__device__ inline void narrow(float x, half_t& y) { y.bits = __builtin_bit_cast(unsigned short, (_Float16)x); }
-#endif
-
-__device__ inline float widen(float x) { return x; }
-__device__ inline float widen(bfloat_t x) { return __uint_as_float((unsigned)x.bits << 16); }
-__device__ inline void narrow(float x, float& y) { y = x; }
-__device__ inline void narrow(float x, bfloat_t& y) {  // to the nearest, ties to even
-  unsigned bits = __float_as_uint(x);
-  y.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-template <class E, int N = VECTOR>
-struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16) Vector { E at[N]; };
-
-template <int N = VECTOR, class E>
-__device__ inline Vector<E, N> load(const E* from) { return *reinterpret_cast<const Vector<E, N>*>(from); }
-template <int N>
-__device__ inline void store(T* to, Vector<T, N> values) { *reinterpret_cast<Vector<T, N>*>(to) = values; }
-
-// The sum over the block, in every thread. A wave has 64 lanes on CDNA, and 32 on RDNA and NVIDIA.
-__device__ inline float block_sum(float value) {
-  __shared__ float of_wave[THREADS / 32];
-  for (int lanes = warpSize / 2; lanes; lanes /= 2) value += shuffle_xor(value, lanes);
-  __syncthreads();  // the previous sum has been read
-  if (threadIdx.x % warpSize == 0) of_wave[threadIdx.x / warpSize] = value;
-  __syncthreads();
-  float total = 0;
-  for (int wave = 0; wave < THREADS / warpSize; wave++) total += of_wave[wave];
-  return total;
-}
-
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
-#define EACH_RUN(N, i, first, end) for (index_t i = (first) + threadIdx.x * N; i < (end); i += THREADS * N)
-#define EACH_VECTOR(i, first, end) EACH_RUN(VECTOR, i, first, end)
-#define EACH_LANE(j) for (int j = 0; j < VECTOR; j++)
-
-__device__ inline index_t smaller(index_t a, index_t b) { return a < b ? a : b; }
+// Norms and gated activations of contiguous tensors.
 
 // One block a row.
 KERNEL rms_norm(const T* __restrict__ x, const W* __restrict__ weight, T* __restrict__ out,
@@ -117,7 +65,7 @@ template <int N>
 __device__ inline void normalise(const T* __restrict__ x, T* __restrict__ out, index_t first, index_t end,
                                  index_t pixels, float mean, float scale, float shift) {
   if (N > 1 && pixels % N) return normalise<(N + 1) / 2>(x, out, first, end, pixels, mean, scale, shift);
-  EACH_RUN(N, i, first, end) {
+  NOT_WIDENED EACH_RUN(N, i, first, end) {
     Vector<T, N> values = load<N>(x + i);
     for (int j = 0; j < N; j++) narrow((widen(values.at[j]) - mean) * scale + shift, values.at[j]);
     store(out + i, values);

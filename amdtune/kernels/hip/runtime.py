@@ -5,10 +5,10 @@ import ctypes
 import functools
 import hashlib
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from ctypes import byref, c_char_p, c_float, c_int, c_longlong, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,7 +19,28 @@ from amdtune.kernels import libraries
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.once import once
 
-SOURCE = Path(__file__).with_name("kernels.hip")
+C_TYPES = {"float32": "float", "float16": "half_t", "bfloat16": "bfloat_t"}
+MOST_THREADS = 2**32  # HIP's limit along a grid's x
+MOST_BLOCKS = MOST_THREADS // 1024
+MOST_BLOCKS_ALONG_Y = 65535
+
+Scalar: TypeAlias = int | float | tuple[int, ...]  # a tuple is a struct of 32-bit integers
+
+
+class Program(NamedTuple):
+    """What is compiled into one binary. No size that changes between calls may be among the defines."""
+
+    files: tuple[str, ...]
+    defines: tuple[tuple[str, object], ...]
+    threads: int
+
+    @classmethod
+    def of(cls, *files: str, threads: int, **defines: object) -> "Program":
+        return cls(("common.hip", *files), (*defines.items(), ("THREADS", threads)), threads)
+
+    def source(self) -> str:
+        head = "".join(f"#define {name} {value}\n" for name, value in self.defines)
+        return head + "".join(Path(__file__).with_name(file).read_text("utf-8") for file in self.files)
 
 
 class Compiler:
@@ -45,7 +66,7 @@ class Compiler:
         amd = self._prefix == "hiprtc"
         options = [f"--offload-arch={arch}", "-O3"] if amd else [f"--gpu-architecture={arch}"]
         program = c_void_p()
-        self._call("CreateProgram", byref(program), source.encode(), SOURCE.name.encode(), 0, None, None)
+        self._call("CreateProgram", byref(program), source.encode(), b"program.hip", 0, None, None)
         try:
             try:
                 self._call(
@@ -62,10 +83,6 @@ class Compiler:
 def compiler() -> Compiler:
     name = "hiprtc" if torch.version.hip else "nvrtc"
     return Compiler(libraries.load(name), name)
-
-
-def specialised_source(defines: Sequence[tuple[str, object]]) -> str:
-    return "".join(f"#define {name} {value}\n" for name, value in defines) + SOURCE.read_text("utf-8")
 
 
 def code_object(source: str, arch: str) -> bytes:
@@ -91,26 +108,33 @@ def _driver(hip_name: str, cuda_name: str) -> Callable[..., None]:
 
 
 @once
-def _module(chip: Chip, defines: tuple[tuple[str, object], ...]) -> c_void_p:
-    code, module = code_object(specialised_source(defines), chip.arch), c_void_p()
+def _module(chip: Chip, program: Program) -> c_void_p:
+    code, module = code_object(program.source(), chip.arch), c_void_p()
     with torch.cuda.device(chip.device):
         torch.cuda.mem_get_info()  # gives this thread the device's context
         _driver("hipModuleLoadData", "cuModuleLoadData")(byref(module), code)
     return module
 
 
+def _in_c(value: Scalar) -> Any:
+    """An integer has 64 bits. A narrower parameter gets its low bytes, which come first."""
+    if isinstance(value, tuple):
+        return (c_int * len(value))(*value)
+    return c_float(value) if isinstance(value, float) else c_longlong(value)
+
+
 class Launch:
     """A kernel with its grid and scalars fixed. Call it with the tensors, which come first in its signature."""
 
     def __init__(
-        self, chip: Chip, name: str, defines: dict[str, Any], grid: tuple[int, int], tensors: int, *scalars: float
+        self, chip: Chip, name: str, program: Program, grid: tuple[int, int], tensors: int, *scalars: Scalar
     ) -> None:
         self._function = c_void_p()
-        module = _module(chip, tuple(defines.items()))
+        module = _module(chip, program)
         _driver("hipModuleGetFunction", "cuModuleGetFunction")(byref(self._function), module, name.encode())
         self._launch = _driver("hipModuleLaunchKernel", "cuLaunchKernel")
-        self._geometry = (*grid, 1, defines["THREADS"], 1, 1, 0)
-        self._scalars = [c_float(value) if isinstance(value, float) else c_longlong(value) for value in scalars]
+        self._geometry = (*grid, 1, program.threads, 1, 1, 0)
+        self._scalars = list(map(_in_c, scalars))
         self._scalar_addresses = [ctypes.addressof(scalar) for scalar in self._scalars]
         self._pointers, self._parameters = c_void_p * tensors, c_void_p * (tensors + len(scalars))
         self._stream = _private.stream_getter(chip.device)
