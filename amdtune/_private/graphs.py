@@ -28,6 +28,7 @@ SYNCHRONISING_OPERATORS = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd"
 EVENTS = (torch.Event, _C._CudaEventBase)
 SCRIPT_OBJECTS = (_C.ScriptObject, _C.ScriptMethod)
 VERSION = "_version"  # the attribute that counts the changes to a tensor
+COMPILE_WORKERS = "torch._inductor.compile_worker"  # its threads wait for the processes that build kernels
 OPERATOR_MODULES = ("torch._ops", "torch._library")
 # The dicts of a module that decide what a call without gradients does, and its others.
 MODULE_DICTS = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}

@@ -9,15 +9,20 @@ from collections.abc import Callable, Iterator
 from amdtune import _private
 from amdtune.forms.graph.gpu import Gpu
 
-_HOUSEKEEPERS = ("tqdm", "ipykernel", "IPython", "jupyter_client")  # packages whose threads never use the GPU
+# Packages whose threads never use the GPU.
+_HOUSEKEEPERS = ("tqdm", "ipykernel", "IPython", "jupyter_client", _private.COMPILE_WORKERS)
 _SETTLING_SECONDS = 0.02
 _LONGEST_WAIT = 30  # seconds, in case that the captured call needs a lock which the waiting thread holds
 
 
 def other_threads_run() -> bool:
     others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-    kinds = (type(thread) for thread in others if not thread.name.startswith(("amdtune", "Dummy-")))
-    return any(not kind.__module__.startswith(_HOUSEKEEPERS) for kind in kinds)
+    return not all(map(_is_harmless, others))
+
+
+def _is_harmless(thread: threading.Thread) -> bool:
+    packages = (getattr(code, "__module__", None) or "" for code in (type(thread), getattr(thread, "_target", None)))
+    return thread.name.startswith(("amdtune", "Dummy-")) or any(each.startswith(_HOUSEKEEPERS) for each in packages)
 
 
 @contextlib.contextmanager

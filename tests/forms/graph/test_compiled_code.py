@@ -1,11 +1,14 @@
 """Compiled code inside a graph."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
 
 import amdtune
 from amdtune import _private
+from amdtune.forms.graph import neighbours
 from amdtune.tuning import timing
 from tests.compiling import fresh_dynamo, sites_in, without_inductor  # noqa: F401
 from tests.forms.graph.helpers import DEVICE, counting_replays, graphed, randn, verdict
@@ -132,6 +135,16 @@ def test_a_lack_of_memory_is_not_stored(gpu, runs, monkeypatch):
     assert verdict(function).form == "compile+graph"
 
 
+def test_the_threads_of_inductor_s_workers_are_not_the_program_s(monkeypatch):
+    from torch._inductor.compile_worker.subproc_pool import SubprocPool
+
+    threads = [threading.Thread(target=SubprocPool._read_thread)]
+    monkeypatch.setattr(threading, "enumerate", lambda: threads)
+    assert not neighbours.other_threads_run()
+    threads.append(threading.Thread(target=print))
+    assert neighbours.other_threads_run()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["compile+graph", "compile_blocks+graph"])
 def test_with_inductor_and_a_winner_inside(fakes, favourite, form):
@@ -149,4 +162,4 @@ def test_with_inductor_and_a_winner_inside(fakes, favourite, form):
 def test_with_inductor_random_ops_stay_random():
     function, x = graphed(lambda x: x + torch.rand_like(x), compile=True), randn(8)
     assert len({tuple(function(x).tolist()) for _ in range(CALLS)}) == CALLS
-    assert verdict(function).form == "compile+graph"
+    assert verdict(function).form == "compile+graph", verdict(function)
