@@ -7,6 +7,7 @@ import contextlib
 import copy
 import fcntl
 import gc
+import json
 import os
 import statistics
 import threading
@@ -111,10 +112,7 @@ def measure(name, contender, folder, lock):
     """`contender` is OURS or a mode of torch.compile."""
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
         os.environ[variable] = str(folder / variable)
-    turns, spare_memory = Turns(lock), Turns(f"{lock}.memory")  # the second is for the times when a model is in fp32
-    with spare_memory.take():
-        workload = (Generate if name == GENERATE else Forward)(name)
-        torch.cuda.empty_cache()
+    turns, workload = Turns(lock), (Generate if name == GENERATE else Forward)(name)
     with torch.no_grad():
         stock = partial(workload.run, workload.model)
         stock_gb = _peak_gb(stock)
@@ -130,7 +128,7 @@ def measure(name, contender, folder, lock):
         figures |= {**_speed(run, stock, turns), "peak_gb": _peak_gb(run), "stock_gb": stock_gb}
         print(name, contender, figures, flush=True)  # a long run may be cut short
         results = [run().clone(), stock()]
-        with spare_memory.take():
+        with Turns(f"{lock}.memory").take():  # a model in fp32 takes much
             figures["error"], figures["stock_error"] = workload.errors(results)
             del workload.model, stock, run
             _free_memory()
@@ -140,7 +138,8 @@ def measure(name, contender, folder, lock):
 
 def _settled(workload, folder):
     model = copy.copy(workload.model)  # it shares the weights
-    amdtune.tuned(model, compile=True, graph=True, keep_strides=False, persist=folder / "results.jsonl")
+    policy = {"persist": folder / "results.jsonl", **json.loads(os.environ.get("BENCHMARK_POLICY", "{}"))}
+    amdtune.tuned(model, compile=True, graph=True, keep_strides=False, **policy)
     for _ in range(_MOST_CALLS_TO_SETTLE):
         workload.run(model)
         if form := (report := amdtune.report(model)).whole_calls[-1].form:

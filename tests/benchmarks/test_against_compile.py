@@ -1,6 +1,7 @@
 """`compile=True, graph=True, keep_strides=False` and torch.compile, each against stock and from empty caches.
 
 Choose workloads and contenders with `-k`. BENCHMARK_JOBS says how many run side by side, each in up to 8 GB of the GPU.
+BENCHMARK_POLICY adds keywords, as JSON. `{"backends": ["stock"]}` races no kernels, to show what the forms alone gain.
 """
 
 import os
