@@ -45,6 +45,7 @@ def learn(each: Waiting, args: Args, stored: Entry | None, out: Tensor | None) -
     own = policy.results.entries.get(families_of(policy.results).find_on(call, each.device).home)
     field = entrants(call, args, policy, own)
     each.compiling = [candidate for candidate in field.candidates if candidate.compiles]
+    each.awaits_a_self_test = bool(field.self_tests)
     for test in field.self_tests:
         test.start()
     if out is not None:
@@ -72,9 +73,9 @@ def tune_together(waiting: Sequence[Waiting], budget: Budget, other_seconds: flo
             so_far += stakes[each]
             ops.add(each.call.op)
         with contextlib.suppress(OutOfTime), memory.given_back(waiting[0].device):
-            _tune_wave(dict.fromkeys(heads), budget)
-            _tune_wave({each: partial(_has_always_lost, _records_near(each)) for each in middle}, budget)
-            _tune_wave(dict.fromkeys(tail, nothing_costly), budget)
+            for late in (False, True):  # a self-test takes seconds, in which the other calls can race
+                now = [[each for each in wave if each.awaits_a_self_test == late] for wave in (heads, middle, tail)]
+                _tune_waves(budget, *now)
     finally:
         for each in waiting:
             each.done = not each.passed_over
@@ -109,6 +110,12 @@ def _records_near(each: Waiting) -> dict[Identity, float]:
 
 def _has_always_lost(records: dict[Identity, float], _: str, candidate: Candidate | None) -> bool:
     return candidate is not None and candidate.compiles and records.get(candidate.identity, 1) > _NEVER_CLOSE
+
+
+def _tune_waves(budget: Budget, heads: list[Waiting], middle: list[Waiting], tail: list[Waiting]) -> None:
+    _tune_wave(dict.fromkeys(heads), budget)
+    _tune_wave({each: partial(_has_always_lost, _records_near(each)) for each in middle}, budget)
+    _tune_wave(dict.fromkeys(tail, nothing_costly), budget)
 
 
 def _tune_wave(wave: dict[Waiting, Thrift | None], budget: Budget) -> None:

@@ -40,6 +40,7 @@ class Waiting:
     company: Sequence["Waiting"] = ()  # all that the same eager whole call has queued
     result: TensorSpec | None = None
     compiling: list[Candidate] = field(default_factory=list)
+    awaits_a_self_test: bool = False
 
     def __call__(self, budget: Budget) -> bool:
         self.hits += 1

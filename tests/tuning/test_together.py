@@ -1,6 +1,7 @@
 """The first wait: a whole call's new calls are learnt first, and then tuned together."""
 
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import amdtune
 from amdtune.backends import Candidate, registry
 from amdtune.tuning import timing, together
+from amdtune.tuning.selftest import gate
 from amdtune.tuning.waiting import Waiting
 from tests.fakes import STOCK_SECONDS
 from tests.faulty import sound_conv, stock_convolution
@@ -93,6 +95,15 @@ def test_nothing_is_compiled_for_a_whole_call_that_waits_for_the_host(fakes, mon
     amdtune.tuned(model_of(w10=1, w11=1), backends=["fake"], on_miss=on_miss)()
     idle_until_tuned()
     assert bool(compiler.compiled) == compiles
+
+
+def test_other_calls_race_while_a_self_test_runs(fakes, monkeypatch):
+    norm, run, runs_before_the_wait = fakes.add("layer_norm"), model_of(w10=9), []
+    monkeypatch.setattr("amdtune.tuning.entrants.Entrants.are_costly", True)
+    test = Mock(ops=["linear"], wait=lambda _: runs_before_the_wait.append(norm.calls) or False)
+    monkeypatch.setattr(gate, "untested", lambda backend, *_: test if backend == "hipblaslt" else None)
+    amdtune.tuned(lambda: (run(), F.layer_norm(x, [8])), backends=["fake", "hipblaslt"])()
+    assert runs_before_the_wait[0] > 0
 
 
 def test_sizes_of_one_family_in_one_whole_call_share_a_race(fakes, monkeypatch):
