@@ -7,7 +7,7 @@ import amdtune
 from amdtune import _private
 from amdtune.cli import main
 from amdtune.intercept.stay import PROCESS_TALLY
-from amdtune.tuning import later, timing
+from amdtune.tuning import pending, timing
 from tests.fakes import Fakes
 from tests.pretend import pretend_gpu  # noqa: F401
 
@@ -32,7 +32,7 @@ def results(tmp_path, monkeypatch):
     torch.manual_seed(0)
     yield path
     amdtune.enable()
-    later._queue.clear()
+    pending.QUEUE.clear()
     PROCESS_TALLY.counts.clear()  # it lists only so many calls
     assert _private.function_modes() == []
     assert _private.dispatch_modes() == []

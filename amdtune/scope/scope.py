@@ -24,7 +24,7 @@ from amdtune.scope import decorate
 from amdtune.scope.policy import Settings, parse_policy
 from amdtune.scope.report import Report, report_of
 from amdtune.scope.steps import in_event_loop
-from amdtune.tuning import Budget, later
+from amdtune.tuning import Budget, pending
 
 Target = TypeVar("Target")
 
@@ -158,7 +158,7 @@ def tune_pending(budget: float | None = None) -> int:
 
 
 def _work_through(budget: Budget) -> int:
-    return later.work_through(budget) + compile_pending(budget)
+    return pending.work_through(budget) + compile_pending(budget)
 
 
 def disable() -> None:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import amdtune
 from amdtune.forms import overhead
 from amdtune.forms.whole_calls import running
-from amdtune.tuning import Budget, idle, later, memory, timing
+from amdtune.tuning import Budget, idle, later, memory, pending, timing
 from amdtune.tuning.idle import PROGRAM, Pause
 from tests.fakes import Fakes, calls_in, only_row, run_python
 
@@ -90,7 +90,7 @@ def test_a_decorator_takes_a_clear_gain_while_its_other_calls_still_wait(fakes, 
     model(x)
     model(x[:35])
     assert amdtune.tune_pending(0) == 21  # the second size was not even looked at
-    later._tune(min(later._queue.values(), key=lambda each: each.call.tensors[1].shape), Budget())
+    pending.race(min(pending.QUEUE.values(), key=lambda each: each.call.tensors[1].shape), Budget())
     assert [calls_in(fake, lambda n=n: model(x[:n])) for n in (40, 35)] == [1, 1]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from amdtune.intercept.stay import outside_scopes
 from amdtune.scope.scope import Scope, tuned
-from amdtune.tuning import Budget, later
+from amdtune.tuning import Budget, pending
 from amdtune.tuning.idle import TUNER
 
 
@@ -27,7 +27,7 @@ class Tuning(NamedTuple):
         result = entry(functools.partial(method, *args, **kwargs), module, *tensors)
         if self.during_prompts:
             with outside_scopes():
-                later.work_through(UntilCancelled())
+                pending.work_through(UntilCancelled())
             import_module("comfy.model_management").throw_exception_if_processing_interrupted()
         return result
 
