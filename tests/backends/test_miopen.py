@@ -108,6 +108,13 @@ def test_results_stay_channels_last_only_where_that_starts_no_search(mode, nhwc,
     assert call.channels_last == flows
 
 
+def test_with_the_library_off_a_gpu_tries_no_other_layout(monkeypatch):
+    assert dnn.why_one_layout(torch.device("cuda"), 4) is None
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    assert "switched off" in dnn.why_one_layout(torch.device("cuda"), 4)
+    assert dnn.why_one_layout(CPU, 4) is None  # oneDNN has a switch of its own
+
+
 def test_the_report_names_the_remedies(fakes, monkeypatch):
     monkeypatch.setattr(_private, "miopen_keeps_channels_last", lambda _: False)
     with amdtune.tuned() as scope:

@@ -27,6 +27,8 @@ def why_search(device: torch.device) -> str | None:
 
 def why_one_layout(device: torch.device, ndim: int) -> str | None:
     """Against changing the operands' layout."""
+    if device.type == "cuda" and not torch.backends.cudnn.enabled:
+        return "MIOpen and cuDNN are switched off, and torch's own kernels take only channels-first tensors"
     if uses_miopen(device) and not _private.miopen_keeps_channels_last(max(ndim, 4)):
         return "torch gives MIOpen only channels-first tensors here. See PYTORCH_MIOPEN_SUGGEST_NHWC"
     return None

@@ -14,8 +14,6 @@ from amdtune.ops import TensorSpec
 def _why_not_library(grad: TensorSpec, x: TensorSpec, *_: Any) -> str | None:
     if x.ndim == 3 or x.strides[1] == 1 or None in (as_planes(grad), as_planes(x)) or 0 in grad.strides:
         return "the operands are 1-D, have gaps, or are channels-last already"
-    if not torch.backends.cudnn.enabled:
-        return "MIOpen and cuDNN are switched off"
     return dnn.why_one_layout(torch.device("cuda"), x.ndim) or dnn.why_search(torch.device("cuda"))
 
 

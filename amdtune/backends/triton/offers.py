@@ -106,8 +106,6 @@ def _library_refusal(to_channels_last: bool, *specs: Any) -> str | None:
         return None if bias else "there is no bias"
     if x.ndim == 3 or as_planes(x) is None or (x.strides[1] == 1 and weight.strides[1] == 1):
         return "the operands are 1-D, have gaps, or are channels-last already"
-    if not torch.backends.cudnn.enabled:
-        return "MIOpen and cuDNN are switched off"
     return dnn.why_one_layout(torch.device("cuda"), x.ndim) or dnn.why_search(torch.device("cuda"))
 
 
