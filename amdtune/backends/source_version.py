@@ -21,7 +21,7 @@ _AS_RELEASED = {
     "libraries.py": "ce359dd6",
     "once.py": "5727f45e",
     "triton/activation.py": "ff44ced3",
-    "triton/attention.py": "4a2e97fc",
+    "triton/attention.py": "4d9735fb",
     "triton/bilinear.py": "5ece019c",
     "triton/channel_norm.py": "86510311",
     "triton/channelwise.py": "d0c1ffa0",
@@ -32,7 +32,7 @@ _AS_RELEASED = {
     "triton/library_conv.py": "de65818f",
     "triton/normalize.py": "b3daf80e",
     "triton/resample.py": "a82b0816",
-    "triton/row_norm.py": "74ef48c6",
+    "triton/row_norm.py": "15f59d26",
     "triton/tiles.py": "57e5cd2e",
     "views.py": "e471c0d3",
 }

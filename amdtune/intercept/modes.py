@@ -149,10 +149,10 @@ class DispatchMode(_private.QuietDispatchMode):
         if id(func) in _COMPOSITES and all(_private.has_plain_memory(a) for a in args if isinstance(a, torch.Tensor)):
             with self:
                 return _private.decompose(func, *args, **kwargs)
+        if (bind := STEPS.get(id(func))) and (step := bind(*args, **kwargs)):
+            return _training_step(stay, step, functools.partial(func, *args, **kwargs))
         spelling = SPELLINGS_BY_ID.get(id(func))
         if spelling is None:
-            if bind := STEPS.get(id(func)):
-                return _training_step(stay, bind(*args, **kwargs), functools.partial(func, *args, **kwargs))
             return _conv_backward(stay, *args) if func is _CONV_BACKWARD else func(*args, **kwargs)
         if spelling.inside is None:
             return route_call(stay, spelling, func, args, kwargs)
@@ -186,7 +186,7 @@ def _training_step(stay: Stay, step: Step, stock: Callable[[], Any]) -> tuple[An
     """Stock's operator runs as it was called, and its results come back in a list. A winner's must be unpacked."""
     kwargs = {"obstacle": step.obstacle} if step.obstacle else _NO_KWARGS
     out = route_call(stay, SPELLINGS[step.op.stock], lambda *_, **__: list(stock()), step.args, kwargs)
-    return tuple(out if isinstance(out, list) else step.unpack(out))
+    return tuple(out if isinstance(out, list) else step.unpack(out) or stock())
 
 
 def _with_blanks(out: torch.Tensor, func: Any) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.ops import switches
 from amdtune.ops.attention import ATTENTION, scale_of
+from amdtune.ops.attention_training import fused_forward
 from amdtune.ops.base import Cases, wide_dtype
 from amdtune.ops.cases import spec
 from amdtune.ops.family import Kin
@@ -97,22 +98,13 @@ class Backward(NamedTuple):
         return scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) == -math.inf, 0)
 
 
-def _forward(kernel: str, query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, scale: Any) -> Any:
-    if query.is_cpu:
-        return _private.cpu_flash_attention(query, key, value, 0.0, causal, attn_mask=mask, scale=scale)
-    if kernel == "flash":
-        return _private.flash_attention(query, key, value, 0.0, causal, scale=scale)
-    if kernel == "cudnn":
-        return _private.cudnn_attention(query, key, value, mask, True, 0.0, causal, scale=scale)
-    mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
-    return _private.efficient_attention(query, key, value, mask, True, 0.0, causal, scale=scale)
-
-
 @functools.cache
 def _idle_random_state(kernel: str, dtype: torch.dtype, device: torch.device) -> Any:
     """What the forward pass hands to backward without dropout. Its form varies with the build."""
     head = torch.zeros(1, 1, 32, 64, dtype=dtype, device=device)
-    return _forward(kernel, head, head, head, None, False, None)[slice(2, 4) if kernel == "efficient" else slice(6, 8)]
+    return fused_forward(kernel, head, head, head, None, False, None)[
+        slice(2, 4) if kernel == "efficient" else slice(6, 8)
+    ]
 
 
 def _stock(*args: Any) -> Tensor:
@@ -168,7 +160,7 @@ class AttentionBackward(TrainingOp):
 
     def condition(self, *args: Any) -> None:
         call = Backward(*args)
-        out, logsumexp = _forward(call.kernel, *call[1:4], *call[6:9])[:2]
+        out, logsumexp = fused_forward(call.kernel, *call[1:4], *call[6:9])[:2]
         call.out.copy_(out)
         call.logsumexp.copy_(logsumexp)
 

@@ -111,7 +111,36 @@ class RowNorm(Op):
             yield name, x, shape, weight, weight, 1e-5
 
 
+def _row_statistics(x: Tensor, shape: tuple[int, ...], *others: Any) -> tuple[Tensor, Tensor]:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = torch.var_mean(wide, list(range(-len(shape), 0)), correction=0, keepdim=True)
+    return mean.contiguous(), (variance + others[-1]).rsqrt().contiguous()
+
+
+@functools.cache
+def _row_statistics_dtype(dtype: torch.dtype, parameters: torch.dtype, device: torch.device) -> torch.dtype:
+    x, weight = torch.ones(1, 2, dtype=dtype, device=device), torch.ones(2, dtype=parameters, device=device)
+    return torch.native_layer_norm(x, (2,), weight, weight, 1e-5)[1].dtype
+
+
+def _rms_statistics(x: Tensor, shape: tuple[int, ...], weight: Tensor | None, eps: float | None) -> tuple[Tensor]:
+    squares = x.to(torch.promote_types(x.dtype, torch.float32)).square()
+    return ((squares.mean(list(range(-len(shape), 0)), keepdim=True) + rms_eps(x.dtype, eps)).rsqrt().contiguous(),)
+
+
+class LayerNorm(RowNorm):
+    statistics, statistics_dtype = staticmethod(_row_statistics), staticmethod(_row_statistics_dtype)
+
+    def awkward_cases(self, t: str) -> Cases:
+        yield from super().awkward_cases(t)
+        yield "image_as_tokens", spec(t, 2, 72, 160, order=(0, 2, 1)), (160,), spec(t, 160), spec(t, 160), 1e-5
+        yield "ragged_tokens", spec(t, 2, 5, 7, 19, order=(0, 3, 1, 2), skip=1), (19,), spec(t, 19), None, 1e-3
+
+
 class RmsNorm(RowNorm):
+    statistics = staticmethod(_rms_statistics)
+    statistics_dtype = staticmethod(lambda dtype, *_: torch.promote_types(dtype, torch.float32))
+
     def reference(self, *args: Any) -> Tensor:
         return super().reference(*args[:3], rms_eps(args[0].dtype, args[3]))
 
@@ -179,7 +208,7 @@ class Normalize(Op):
 NORMALIZE = Normalize("normalize", lambda input, dim, eps: F.normalize(input, 2.0, dim, eps))
 BATCH_NORM = BatchNorm("batch_norm", F.batch_norm)
 GROUP_NORM = GroupNorm("group_norm", F.group_norm)
-LAYER_NORM = RowNorm("layer_norm", F.layer_norm)
+LAYER_NORM = LayerNorm("layer_norm", F.layer_norm)
 RMS_NORM = RmsNorm("rms_norm", F.rms_norm)
 
 

@@ -11,11 +11,11 @@ class Step(NamedTuple):
 
     op: "TrainingOp"
     args: Args
-    unpack: Callable[[Any], Sequence[Any]]  # from what a winner returns to what the operator does
+    unpack: Callable[[Any], Sequence[Any] | None]  # from what a winner returns to what the operator does, if it can
     obstacle: str | None = None
 
 
-Binder: TypeAlias = Callable[..., Step]
+Binder: TypeAlias = Callable[..., Step | None]  # None if this call of the operator is no part of training
 STEPS: dict[int, Binder] = {}  # by the id of an operator
 
 

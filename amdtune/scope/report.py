@@ -12,7 +12,8 @@ from amdtune.choice import FASTEST, UNBEATEN, Choice
 from amdtune.forms import overhead
 from amdtune.forms.race import FormRace
 from amdtune.intercept.tally import Tally
-from amdtune.ops import OPS, Call
+from amdtune.ops import Call
+from amdtune.tuning.queue import rough_cost
 
 TRIAL_HEADERS = ("candidate", "time (us)", "host", "device", "speed-up", "error", "reason")
 
@@ -20,7 +21,6 @@ BORROWED = "borrowed from a race at another size; its times are estimates"
 
 _ROWS_SHOWN, _REASONS_SHOWN = 40, 5
 _COSTLY_SHARE = 0.01  # of all the calls' rough cost
-_WORK_OF_A_BYTE = 50  # multiply-adds that take a GPU about as long as reading it
 # The share of a scope's time that the GPU spends in tuned ops. Between these two, it may run other ops, or wait.
 _WAITING_SHARE, _BUSY_SHARE = 0.4, 0.8
 
@@ -64,11 +64,10 @@ class Row:
 
 
 def _rough_cost(call: Call) -> int:
-    reading = _WORK_OF_A_BYTE * sum(spec.nbytes for spec in call.tensors)
     try:
-        return reading + OPS[call.op].work(*call.args)
+        return rough_cost(call)
     except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError):  # it is of a form that we pass on
-        return reading
+        return sum(spec.nbytes for spec in call.tensors)
 
 
 def _why_not_raced(row: Row) -> str | None:

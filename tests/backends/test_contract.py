@@ -295,3 +295,15 @@ def test_own_kernels_beyond_two_billion_elements(case, device):
         assert error <= 1e-2 * expected.abs().max(), candidate.name
     del args
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.op in ("layer_norm", "rms_norm") and "32" in str(c)], ids=str)
+def test_a_row_norm_in_training_saves_what_stock_does(case, device):
+    sample, op = sample_of(case, device), OPS[case.op]
+    expected = op.statistics(*sample.args)
+    if case.op == "layer_norm":
+        torch.testing.assert_close(expected, torch.native_layer_norm(*sample.args)[1:], rtol=1e-4, atol=1e-5)
+    for candidate in one_of_each_kind(raced("triton", case.op, sample.args)):
+        if not candidate.refusal(sample.args):
+            out, *saved = candidate.build(sample.result, *sample.args).with_statistics(*sample.args)
+            torch.testing.assert_close([out, *saved], [op.stock(*sample.args), *expected], rtol=1e-4, atol=1e-4)

@@ -13,6 +13,7 @@ from amdtune.kernels.chip import Chip
 from amdtune.kernels.views import channels_last
 from amdtune.ops import OPS, TensorSpec
 from amdtune.ops.cases import spec
+from amdtune.ops.in_place import OnCopies
 from amdtune.tuning.conform import conformed
 from amdtune.tuning.samples import random_args
 
@@ -63,6 +64,7 @@ def fastest(backend, op, sets, result=None, only=""):
     candidates = [c for c in raced if c.name.startswith(only) and not c.refusal(args)]
     with ThreadPoolExecutor() as pool:
         kernels = list(pool.map(lambda candidate: candidate.build(result, *args), candidates))
+    kernels = [each.kernel if isinstance(each, OnCopies) else each for each in kernels]
     graphs = {c.name: Replayed(conformed(kernel, result), sets) for c, kernel in zip(candidates, kernels, strict=True)}
     seconds = {name: graph.seconds() for name, graph in graphs.items()}
     print(op, args[0].shape, {name: round(each * 1e6, 1) for name, each in seconds.items()})
@@ -77,8 +79,27 @@ def inference():
     torch.cuda.empty_cache()
 
 
+def image_cases():
+    planar, vector = spec(T, 8, 128, 256, 256), spec(T, 128)
+    for name, x in [("", planar), (" channels-last", channels_last(planar))]:
+        for op, options in [
+            ("instance_norm", (vector, vector, 1e-5)),
+            ("batch_norm_training", (*[vector] * 4, 0.1, 1e-5)),
+        ]:
+            yield f"{op} {list(x.shape)}{name}", "triton", (x, *options), 3 * x.nbytes
+    yield f"silu_ {list(planar.shape)}", "triton", (planar,), 2 * planar.nbytes
+    tokens, vector = spec(T, 32, 4096, 320, order=(0, 2, 1)), spec(T, 320)
+    yield (
+        f"layer_norm {list(tokens.shape)} permuted",
+        "triton",
+        (tokens, (320,), vector, vector, 1e-5),
+        2 * tokens.nbytes,
+    )
+
+
 def streaming_cases():
     """Each with the bytes that it must move."""
+    yield from image_cases()
     for shape in [(1, 128, 1024, 1024), (1, 128, 17, 256, 256)]:
         x, parameter = spec(T, *shape), spec(T, 128)
         for name, backend, layout in [
@@ -114,7 +135,7 @@ def streaming_cases():
 def test_bandwidth(case, device, versus, figures):
     name, backend, specs, moved = case
     op, x = name.split()[0], specs[0]
-    result = x.resized(OPS[op].result_shape(*specs))
+    result = (TensorSpec.contiguous(x.shape, T) if "permuted" in name else x).resized(OPS[op].result_shape(*specs))
     winner, graph = fastest(backend, op, argument_sets(op, specs, device), result)
     source, target = torch.randn(2, COLD_BYTES // 4, device=device)
 

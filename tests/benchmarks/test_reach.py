@@ -85,7 +85,7 @@ def test_gain(program, in_turn, figures):
         with scope:
             return run()
 
-    before, first = run(), in_a_block()
+    before, first = run(), decorated()
     for _ in range(CALLS_TO_SETTLE):
         decorated()
         in_a_block()

@@ -124,7 +124,13 @@ def test_a_winner_serves_the_spelling(fakes, intercept, grad_mode, op, call):
 def test_every_spelling_is_tuned_offline_from_its_record(cli, results):
     from torch.nn.attention.bias import causal_lower_right
 
-    later = {"attention_backward", "attention_lower_right", "conv_backward_input", "conv_backward_weight"}
+    later = {
+        "attention_training",
+        "attention_backward",
+        "attention_lower_right",
+        "conv_backward_input",
+        "conv_backward_weight",
+    }
     later |= {f"{norm}_norm_backward" for norm in ("group", "layer", "batch")}
 
     def program():

@@ -122,6 +122,24 @@ def test_gradients_of_opinfo_samples(opinfos, each_winner, fakes, monkeypatch, n
     assert served
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "scaled_dot_product_attention"])
+def test_opinfo_samples_whose_forward_pass_is_raced_in_training(opinfos, each_winner, fakes, monkeypatch, name, device):
+    if name == "rms_norm" and not (ON_GPU and _private.fused_rms_norm_backward):
+        pytest.skip("stock writes it out in pointwise ops")
+    monkeypatch.setattr(timing, "timer_for", lambda *_: lambda run: timing.Timing(1, 1))
+    info, served = opinfos[f"nn.functional.{name}"], 0
+    fakes.add("attention_training" if "attention" in name else name)
+
+    def gradient(sample):
+        out = info.op(sample.input, *sample.args, **sample.kwargs)
+        return torch.autograd.grad(out, sample.input, torch.randn_like(out))[0]
+
+    for sample in info.sample_inputs(device, torch.float32, requires_grad=True):
+        if sample.input.numel():
+            served += each_winner(partial(gradient, sample), "dispatch")
+    assert served
+
+
 def test_opinfo_samples_under_the_lower_right_mask(opinfos, each_winner, intercept, device):
     from torch.nn.attention.bias import causal_lower_right
 

@@ -11,12 +11,14 @@ from amdtune.backends.aiter.adapters import OLDER, Adapter
 from amdtune.backends.aiter.attention import why_not_attention
 from amdtune.backends.aiter.release import Function, Release
 from amdtune.backends.candidate import Kernel
+from amdtune.backends.torch.routes import WithStatistics
 from amdtune.kernels.chip import Chip
 from amdtune.ops import Args, TensorSpec
 from amdtune.ops.attention import scale_of
 from amdtune.ops.attention_backward import ATTENTION_BACKWARD, Backward
+from amdtune.ops.attention_training import ATTENTION_TRAINING
 
-SERVES = (*operands.WHY_NOT_FLASH, ATTENTION_BACKWARD.name)
+SERVES = (*operands.WHY_NOT_FLASH, ATTENTION_TRAINING.name, ATTENTION_BACKWARD.name)
 _MODULE = "ops.triton._triton_kernels.flash_attn_triton_amd.interface_v2"  # `mha_set_impl` would switch the process
 # On gfx942 and gfx950 it would time several schedules at each new length, inside the user's call.
 _WITH_ONE_SCHEDULE = (*OLDER, "gfx90a", "gfx11", "gfx120")
@@ -29,7 +31,16 @@ def _options(query: TensorSpec, causal: bool, scale: float | None) -> tuple[Any,
 
 def _forward(function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
     attend, options = function.load(), _options(specs[0], *specs[5:7])
-    return operands.by_position(lambda query, key, value: attend(query, key, value, None, *options)[0])
+
+    def run(*args: Any) -> tuple[Tensor, Tensor]:
+        out, logsumexp = attend(*(each.transpose(1, 2) for each in args[:3]), None, *options)[:2]
+        return out.transpose(1, 2), logsumexp
+
+    return WithStatistics(run)
+
+
+def _why_not_in_training(_: Chip, *specs: Any) -> str | None:
+    return operands.why_not_flash(*specs[:-1])
 
 
 def _why_not_backward(_: Chip, *specs: Any) -> str | None:
@@ -53,5 +64,5 @@ def adapters(op: str, specs: Args, chip: Chip, release: Release) -> Iterator[Ada
     if op == ATTENTION_BACKWARD.name:
         yield Adapter(op, "triton_flash", [f"{_MODULE}:bwd"], _why_not_backward, _backward, _WITH_ONE_SCHEDULE)
     else:
-        refusal = partial(why_not_attention, op)
+        refusal = _why_not_in_training if op == ATTENTION_TRAINING.name else partial(why_not_attention, op)
         yield Adapter(op, "triton_flash", [f"{_MODULE}:fwd"], refusal, _forward, _WITH_ONE_SCHEDULE)

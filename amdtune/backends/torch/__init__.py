@@ -7,6 +7,7 @@ import torch
 from amdtune.backends.candidate import Candidate
 from amdtune.backends.torch import (
     attention,
+    attention_training,
     chunked_attention,
     conv,
     conv_backward,
@@ -20,6 +21,7 @@ from amdtune.ops import Args
 
 __all__ = [
     "attention",
+    "attention_training",
     "candidates",
     "chunked_attention",
     "conv",

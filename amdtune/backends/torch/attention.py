@@ -134,7 +134,7 @@ def attention_route(takes: Callable[[Attention], bool | str]) -> Callable[[Calla
     return add
 
 
-def _flash_supported(call: Attention) -> bool | str:
+def flash_supported(call: Attention) -> bool | str:
     query, key, value = call[:3]
     if query.is_cuda:
         # The kernel's causal mask is aligned at the bottom right, and the public function's at the top left.
@@ -150,7 +150,7 @@ def _flash_supported(call: Attention) -> bool | str:
     return call.mask is None or call.mask.dtype in (torch.bool, query.dtype) or "the mask has another dtype"
 
 
-@attention_route(_flash_supported)
+@attention_route(flash_supported)
 def flash(call: Attention) -> Tensor:
     if call.query.is_cuda:
         results = _private.flash_attention(*call[:3], 0.0, call.causal, scale=call.scale)

@@ -19,7 +19,7 @@ _GPU_SCORES, _CPU_SCORES = 2**24, 2**19  # at once: enough to fill a GPU, and fe
 _CAUSAL_QUERIES = 128  # at once. They skip the keys after the last of them, as a fused kernel's tile does
 
 
-def _supported(*args: Any) -> bool | str:
+def supported(*args: Any) -> bool | str:
     query, key, value, mask = args[:4]
     if not _private.math_sdp_enabled():
         return "the math kernel is switched off"
@@ -29,7 +29,7 @@ def _supported(*args: Any) -> bool | str:
     return query.numel() * key.shape[-2] >= own_kernels.LEAST_MULTIPLY_ADDS or "the call is too small to gain"
 
 
-@route(ATTENTION.name, supports=_supported)
+@route(ATTENTION.name, supports=supported)
 def chunked(*args: Any) -> Tensor:
     call = Attention(*args)
     query, key, value, mask = call[:4]
@@ -61,7 +61,7 @@ def chunked(*args: Any) -> Tensor:
     return out
 
 
-route(LOWER_RIGHT.name, supports=_supported, name="chunked")(lambda *args: chunked(*with_mask(*args)))
+route(LOWER_RIGHT.name, supports=supported, name="chunked")(lambda *args: chunked(*with_mask(*args)))
 
 
 @route(LOWER_RIGHT.name, supports=lambda *args: args[0].is_cuda or "stock builds the mask on a CPU")
@@ -75,7 +75,7 @@ def _hide_future(scores: Tensor) -> None:
     scores.masked_fill_(future, -math.inf)
 
 
-@route(ATTENTION_BACKWARD.name, supports=lambda *args: _supported(*Backward(*args).forward_specs()), name="chunked")
+@route(ATTENTION_BACKWARD.name, supports=lambda *args: supported(*Backward(*args).forward_specs()), name="chunked")
 def chunked_backward(*args: Any) -> Tensor:
     """With products from the BLAS library, for chips on which the fused kernel's backward pass is slow or wrong."""
     dtype = args[0].dtype
@@ -85,7 +85,7 @@ def chunked_backward(*args: Any) -> Tensor:
 def _has_wide_sums(*args: Any) -> bool | str:
     if args[0].is_cpu or args[0].element_size() != 2:
         return "it needs 16-bit operands on a GPU"
-    return _supported(*Backward(*args).forward_specs())
+    return supported(*Backward(*args).forward_specs())
 
 
 @route(ATTENTION_BACKWARD.name, supports=_has_wide_sums)

@@ -1,27 +1,15 @@
 """Norms without MIOpen or cuDNN, as other norms, and from their parts."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amdtune.backends.torch.routes import streaming_route
+from amdtune.backends.torch.routes import WithStatistics, streaming_route
 from amdtune.ops.channel_norm import BATCH_NORM_TRAINING, INSTANCE_NORM, moments, update_running_statistics
 from amdtune.ops.norm import NORMALIZE
 from amdtune.ops.norm_backward import BATCH_NORM_BACKWARD, Operands, native_batch_norm_gradients
-
-
-class _WithStatistics:
-    """From a function that also returns each channel's mean and reciprocal deviation."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.with_statistics = function
-
-    def __call__(self, *args: Any) -> Tensor:
-        out: Tensor = self.with_statistics(*args)[0]
-        return out
 
 
 def _why_mixed(x: Tensor, *others: Any) -> str | None:
@@ -62,7 +50,7 @@ def _one_sample(*args: Any) -> Tensor:
 
 
 @streaming_route(BATCH_NORM_TRAINING, "without_dnn", _why_no_library)
-@_WithStatistics
+@WithStatistics
 def _native_batch_norm(*args: Any) -> Any:
     x, running_mean, running_var, weight, bias, momentum, eps = args
     return torch.native_batch_norm(x, weight, bias, running_mean, running_var, True, momentum, eps)
@@ -71,13 +59,13 @@ def _native_batch_norm(*args: Any) -> Any:
 @streaming_route(
     BATCH_NORM_BACKWARD, "without_dnn", lambda *args: None if args[-1] == "library" else "stock runs this kernel"
 )
-@_WithStatistics
+@WithStatistics
 def _native_batch_norm_backward(*args: Any) -> Any:
     return native_batch_norm_gradients(Operands(*args))
 
 
 @streaming_route(BATCH_NORM_TRAINING, "by_moments", lambda *_: None)
-@_WithStatistics
+@WithStatistics
 def _by_moments(*args: Any) -> Any:
     """Stock gives a channel to one block of threads, which leaves a GPU idle if there are few. A reduction does not."""
     x, _, _, weight, bias, _, eps = args

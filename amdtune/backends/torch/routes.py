@@ -42,6 +42,17 @@ def route(
     return add
 
 
+class WithStatistics:
+    """From a function that also returns what backward needs."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.with_statistics = function
+
+    def __call__(self, *args: Any) -> Tensor:
+        out: Tensor = self.with_statistics(*args)[0]
+        return out
+
+
 def streaming_route(op: Op, name: str, why_not: Callable[..., str | None]) -> Callable[[Kernel], Kernel]:
     """For an op whose work grows with its first argument."""
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import activation, channel_norm, channelwise, gemm, resample, row_norm
 from amdtune.kernels.triton.launch import Schedule
-from amdtune.kernels.views import as_planes, as_rows, channels_last, planes_of, scratch
+from amdtune.kernels.triton.token_norm import as_image
+from amdtune.kernels.views import channels_last, planes_of, scratch
 from amdtune.ops import TensorSpec
 from amdtune.ops.channel_norm import update_running_statistics
 from amdtune.ops.resample import mirror_borders
@@ -80,28 +81,18 @@ class BatchNormTraining(channel_norm.GroupNorm):
         return out, mean, rstd
 
 
-def _as_image(x: TensorSpec) -> TensorSpec:
-    """Tokens, with their width as channels."""
-    shape, strides = ((each[0], each[-1], *each[1:-1]) for each in (x.shape, x.strides))
-    return TensorSpec(shape, strides, x.dtype, x.offset)
-
-
 class PermutedLayerNorm(row_norm.LayerNorm):
     """On an image that is seen as tokens. Stock makes the rows dense too, but with a general copy."""
 
-    @staticmethod
-    def refusal(x: TensorSpec, shape: tuple[int, ...], *others: Any) -> str | None:
-        planes = as_planes(_as_image(x)) if x.ndim > 2 and len(shape) == 1 and not as_rows(x) else None
-        if planes is None or planes.pixel_stride != 1:
-            return "the input is no image seen as tokens"
-        return row_norm.refusal(TensorSpec.contiguous(x.shape, x.dtype), shape, *others[:-1])
-
     def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, x: TensorSpec, *others: Any) -> None:
         super().__init__(chip, schedule, result, TensorSpec.contiguous(x.shape, x.dtype), *others)
-        self._dense = channelwise.relayout(chip, _as_image(x), channels_last(_as_image(x)), is_weight=False)
+        self._dense = channelwise.relayout(chip, as_image(x), channels_last(as_image(x)), is_weight=False)
 
     def __call__(self, x: Tensor, *others: Any) -> Tensor:
         return super().__call__(self._dense(x), *others)
+
+    def with_statistics(self, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+        return super().with_statistics(self._dense(x), *others)
 
 
 class ReflectionPad(resample.Resample):

@@ -32,6 +32,7 @@ from amdtune.kernels.triton import (
     normalize,
     resample,
     row_norm,
+    token_norm,
 )
 from amdtune.kernels.triton.launch import Schedule
 from amdtune.kernels.views import as_planes, channels_last, is_vector
@@ -245,8 +246,9 @@ _OFFERS: dict[str, list[Offer]] = {
     "layer_norm": [
         _row_norm_offer(row_norm.LayerNorm),
         _row_norm_offer(adapters.PermutedLayerNorm)._replace(
-            name="permuted", sources=[row_norm, channelwise], refusal=adapters.PermutedLayerNorm.refusal
+            name="permuted", sources=[row_norm, channelwise], refusal=token_norm.refusal
         ),
+        Offer("tokens", [token_norm], token_norm.refusal, token_norm.schedules, token_norm.TokenNorm),
     ],
     "rms_norm": [_row_norm_offer(row_norm.RmsNorm)],
     **{
@@ -284,3 +286,15 @@ _OFFERS["block_scaled_mm"] = [
 _OFFERS["attention_lower_right"] = [restated.with_a_mask(_OFFERS["scaled_dot_product_attention"][0])]
 _OFFERS["conv_backward_input"] = [restated.as_forward(_CONV_OFFERS[0]), gradients.OF_INPUT]
 _OFFERS["conv_backward_weight"] = [gradients.OF_WEIGHT]
+_OFFERS["attention_training"] = [
+    Offer(
+        "flash",
+        [attention],
+        lambda *specs: _attention_refusal(*specs[:-1]) or ("it has few queries" if specs[0].shape[2] <= 16 else None),
+        lambda chip, *specs: attention.schedules(chip, attention.Problem(*specs[:-1])),
+        lambda chip, schedule, result, *specs: attention.AttentionInTraining(
+            chip, schedule, result, attention.Problem(*specs[:-1]), _reduced_fp32(specs[0], "matmul")
+        ),
+        lambda chip, *specs: attention.nearby_schedules(chip, attention.Problem(*specs[:-1])),
+    )
+]

@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -125,7 +126,7 @@ def _attend(
 
 @triton.jit
 def _attention(
-    q, k, v, mask, out, softmax,
+    q, k, v, mask, out, softmax, logsumexp,
     L, S, share, heads, group, scale,
     q_b, q_h, q_l, k_b, k_h, k_s, v_b, v_h, v_s, mask_b, mask_h, mask_l, mask_s, out_b, out_h, out_l,
     D: tl.constexpr, DV: tl.constexpr, CAUSAL: tl.constexpr, BY_EIGHTS: tl.constexpr,
@@ -165,6 +166,8 @@ def _attention(
         total, peak, weight_sum, queries, q, k, v, mask, m, dv, edge, end, L, S, k_s, v_s, mask_s, scale,
         D, DV, CAUSAL, True, BM, BN, BD, BV, PRECISION, INDEX,
     )  # fmt: skip
+    if logsumexp is not None:  # only without a mask, so the scores are in base 2
+        tl.store(logsumexp + batch_head * L + m, ((peak + tl.log2(weight_sum)) / _LOG2_E)[:, None], m < L)
     if softmax is None:
         total /= tl.where(weight_sum == 0, 1.0, weight_sum)[:, None]  # a query that sees no key gives zeros
         tl.store(out + b * out_b + h * out_h + m * out_l + dv, total.to(out.dtype.element_ty), (m < L) & (dv < DV))
@@ -301,6 +304,8 @@ def _strides(name: str, dims: str, spec: TensorSpec | None) -> dict[str, int]:
 
 
 class Attention:
+    keeps_logsumexp = False
+
     def __init__(
         self, chip: Chip, schedule: Schedule, result: TensorSpec, problem: Problem, reduced_fp32: bool
     ) -> None:
@@ -319,7 +324,7 @@ class Attention:
         out_strides = strides_of_rows(value_head, **_strides("out", "bhl", target))
         self._attend = prepare(
             _attention, chip, schedule, [batch * heads * cdiv(queries, tile_m) * cdiv(value_head, tile_v), splits],
-            [query, key, value, mask, *(scratches or (out, None))],
+            [query, key, value, mask, *(scratches or (out, None)), scratch(rows) if self.keeps_logsumexp else None],
             **strides_of_rows(head, **strides), **_strides("mask", "bhls", mask), **out_strides,
             **free(L=queries, S=keys, share=share), heads=heads, group=heads // key.shape[1],
             scale=scale_of(query, problem.scale) * (1 if mask else math.log2(math.e)),
@@ -341,8 +346,22 @@ class Attention:
         out = self._new()
         if self._new_scratches:
             shares, softmax = (new() for new in self._new_scratches)
-            self._attend(query, key, value, mask, shares, softmax)
+            self._attend(query, key, value, mask, shares, softmax, None)
             self._join(shares, softmax, out)
         else:
-            self._attend(query, key, value, mask, out, None)
+            self._attend(query, key, value, mask, out, None, None)
         return out
+
+
+class AttentionInTraining(Attention):
+    """With no mask, and with the keys in one share."""
+
+    keeps_logsumexp = True
+
+    def with_statistics(self, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        out, logsumexp = self._new(), query.new_empty(query.shape[:3], dtype=torch.float32)
+        self._attend(query, key, value, None, out, None, logsumexp)
+        return out, logsumexp
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self.with_statistics(*args)[0]

@@ -1,5 +1,7 @@
 """Layer norm and RMS norm."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import triton
@@ -7,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
-from amdtune.kernels.triton.launch import Free, Schedule, prepare, streaming
-from amdtune.kernels.views import allocator, as_rows, is_vector
+from amdtune.kernels.triton.launch import Free, Launch, Schedule, prepare, streaming
+from amdtune.kernels.views import allocator, as_rows, is_vector, scratch
 from amdtune.ops.norm import rms_eps
 from amdtune.ops.spec import DTYPES, TensorSpec
 
@@ -29,7 +31,7 @@ def _scaled(centered, rstd, weight, bias, columns, width):
 
 @triton.jit
 def _row_norm(
-    x, weight, bias, out,
+    x, weight, bias, out, means, rstds,
     rows, width, pitch, eps,
     CENTER: tl.constexpr, ONE_TILE: tl.constexpr, BR: tl.constexpr, BW: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -41,7 +43,8 @@ def _row_norm(
         inside = (row < rows) & (columns < width)
         values = tl.load(x + columns, inside, 0.0).to(tl.float32)
         if CENTER:
-            values = tl.where(inside, values - tl.sum(values, 1)[:, None] / width, 0.0)
+            mean = tl.sum(values, 1)[:, None] / width
+            values = tl.where(inside, values - mean, 0.0)
         rstd = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
         tl.store(out + columns, _scaled(values, rstd, weight, bias, columns, width).to(out.dtype.element_ty), inside)
     else:  # one row for each program, which later passes find in cache
@@ -59,6 +62,10 @@ def _row_norm(
             at = start + columns
             y = _scaled(tl.load(x + at, at < width).to(tl.float32) - mean, rstd, weight, bias, at, width)
             tl.store(out + at, y.to(out.dtype.element_ty), at < width)
+    if means is not None:
+        tl.store(means + row, mean, row < rows)
+    if rstds is not None:
+        tl.store(rstds + row, rstd, row < rows)
 
 
 def refusal(x: TensorSpec, shape: tuple[int, ...], *parameters: TensorSpec | None) -> str | None:
@@ -81,17 +88,30 @@ class LayerNorm:
         rows, (tile_rows, tile_width) = as_rows(x, len(shape)), schedule.tile
         assert rows is not None
         out = TensorSpec.contiguous(x.shape, result.dtype)
-        self._launch = prepare(
-            _row_norm, chip, schedule, [cdiv(rows.height, tile_rows)], [x, weight, bias, out],
+        self._prepare: Callable[..., Launch] = lambda *statistics: prepare(
+            _row_norm, chip, schedule, [cdiv(rows.height, tile_rows)], [x, weight, bias, out, *statistics],
             rows=Free(rows.height), width=rows.width, pitch=rows.pitch, eps=eps,
             CENTER=self.center, ONE_TILE=rows.width <= tile_width, BR=tile_rows, BW=tile_width,
         )  # fmt: skip
-        self._new = allocator(out, chip.device)
+        self._launch, self._new = self._prepare(None, None), allocator(out, chip.device)
+        self._statistic = scratch(*x.shape[: -len(shape)], *[1] * len(shape))
+        self._new_statistic = allocator(self._statistic, chip.device)
 
     def __call__(self, x: Tensor, shape: Any, weight: Tensor | None, *bias_and_eps: Any) -> Tensor:
         out = self._new()
-        self._launch(x, weight, bias_and_eps[0] if self.center else None, out)
+        self._launch(x, weight, bias_and_eps[0] if self.center else None, out, None, None)
         return out
+
+    @cached_property
+    def _launch_in_training(self) -> Launch:
+        """Inference never compiles it."""
+        return self._prepare(self._statistic if self.center else None, self._statistic)
+
+    def with_statistics(self, x: Tensor, shape: Any, weight: Tensor | None, *bias_and_eps: Any) -> tuple[Tensor, ...]:
+        out, rstd = self._new(), self._new_statistic()
+        bias, mean = (bias_and_eps[0], self._new_statistic()) if self.center else (None, None)
+        self._launch_in_training(x, weight, bias, out, mean, rstd)
+        return (out, rstd) if mean is None else (out, mean, rstd)
 
 
 class RmsNorm(LayerNorm):

@@ -143,7 +143,11 @@ def test_real_triton_kernels_match_torch_in_the_interpreter(folder, arch):
     expected = {f"{op}/triton" for op in ops}
     if Release(folder, "real").function("ops.triton.conv.conv2d:conv2d"):  # from 0.1.18, which has all of them
         expected |= {"conv2d/triton", "conv2d/triton_winograd", "block_scaled_mm/triton", f"{ATTENTION}/triton_sage"}
-        expected |= {f"{op}/triton_flash" for op in (ATTENTION, LOWER_RIGHT, "attention_backward") if arch == "gfx1201"}
+        expected |= {
+            f"{op}/triton_flash"
+            for op in (ATTENTION, LOWER_RIGHT, "attention_training", "attention_backward")
+            if arch == "gfx1201"
+        }
     assert families_in(ran) >= expected
     assert {"ragged", "batched", "causal_grouped", "per_tensor", "per_row"} <= {line["case"] for line in ran}
     assert all((":" in line["name"]) == (arch == "gfx1201") for line in ran if line["op"] == "linear")

@@ -43,10 +43,13 @@ def model_calls(t):
     for heads, size, causal in [(16, 64, True), (16, 128, False), (1, 512, False)]:
         operand = spec(t, 1, heads, 4096, size)
         yield Case("scaled_dot_product_attention", f"head{size}", (*[operand] * 3, None, 0.0, causal, None, False))
+    operand = spec(t, 1, 16, 4096, 64)
+    yield Case("attention_training", "unet", (*[operand] * 3, None, 0.0, False, None, False, "flash"))
     query, cache = spec(t, 1, 32, 1, 64), spec(t, 1, 8, 4096, 64)
     yield Case("scaled_dot_product_attention", "decode", (query, cache, cache, None, 0.0, False, None, True))
     yield Case("group_norm", "vae", (image, 32, vector, vector, 1e-6))
     yield Case("layer_norm", "wide", (rows, (4096,), spec(t, 4096), spec(t, 4096), 1e-6))
+    yield Case("layer_norm", "tokens", (spec(t, 2, 4096, 256, order=(0, 2, 1)), (256,), vector, vector, 1e-6))
     groups, sums = spec(t, 1, 32), spec("float32", 4096, 1)
     for name, x in [("planar", image), ("last", channels_last(image))]:
         yield Case("group_norm_backward", name, (x, x, groups, groups, vector, True, 32))
