@@ -150,15 +150,23 @@ class PrivateEntry:
         self._backend, self._device, self._dynamic = backend, device, any_size or None
         self.look_up: Callable[..., tuple[Any, ...] | None] = lambda *_: None  # runs compiled code, if any fits
 
-    def compile(self, *call: Any) -> object:
+    def compile(self, function: Callable[..., Any], args: Any, kwargs: Any) -> object:
         """As one graph, and then run that."""
+        stand_ins = {id(each): each.detach() for each in (*args, *kwargs.values()) if _is_a_plain_view(each)}
+        args = tuple(stand_ins.get(id(each), each) for each in args)
+        kwargs = {name: stand_ins.get(id(each), each) for name, each in kwargs.items()}
         self.look_up = functools.partial(_torch._dynamo.run(self._function), self._device)
         with (
             _torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, suppress_errors=False),
             _torch.fx.experimental._config.patch(use_duck_shape=False),  # or code for a square image needs squares
         ):
             compiled = torch.compile(self._function, backend=self._backend, fullgraph=True, dynamic=self._dynamic)
-            return compiled(self._device, *call)
+            return compiled(self._device, function, args, kwargs)
+
+
+def _is_a_plain_view(value: Any) -> bool:
+    """Code that is compiled for one has guards on its base, and serves no tensor that is not a view."""
+    return type(value) is Tensor and value._base is not None and not (value.requires_grad or vars(value))
 
 
 # The nodes of a graph. Dynamo and AOTAutograd keep a node's example under different names.

@@ -108,6 +108,22 @@ def test_a_block_whose_twins_are_inside_other_blocks_is_not_compiled_by_itself()
     assert list(blocks.repeated_blocks([model])) == [model[1], model[2]]
 
 
+def test_a_first_block_that_gets_a_view_shares_its_code(graphs):
+    settle(tuned(stack()), x.flatten().view(5, 4, 8))
+    assert len(graphs) == 2
+
+
+def test_views_of_one_tensor_see_each_other_s_writes(graphs):
+    def function(left, right):
+        left.add_(1)
+        return right * 2
+
+    decorated, ours, theirs = tuned(function), torch.zeros(9), torch.zeros(9)
+    for _ in range(CALLS):
+        assert torch.equal(decorated(ours[:6], ours[3:]), function(theirs[:6], theirs[3:]))
+    assert torch.equal(ours, theirs)
+
+
 def test_winners_serve_inside_and_are_counted(fakes, graphs):
     fake = fakes.add()
     settle(model := tuned(Block()), x)
