@@ -113,12 +113,15 @@ def test_a_first_block_that_gets_a_view_shares_its_code(graphs):
     assert len(graphs) == 2
 
 
-def test_views_of_one_tensor_see_each_other_s_writes(graphs):
+@pytest.mark.parametrize("first_apart", [False, True])
+def test_views_of_one_tensor_see_each_other_s_writes(graphs, first_apart):
     def function(left, right):
         left.add_(1)
         return right * 2
 
     decorated, ours, theirs = tuned(function), torch.zeros(9), torch.zeros(9)
+    if first_apart:
+        settle(decorated, torch.ones(9)[:6], torch.ones(9)[3:])
     for _ in range(CALLS):
         assert torch.equal(decorated(ours[:6], ours[3:]), function(theirs[:6], theirs[3:]))
     assert torch.equal(ours, theirs)

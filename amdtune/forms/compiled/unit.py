@@ -20,6 +20,7 @@ from amdtune import _private
 from amdtune.backends.failures import explain, is_out_of_memory
 from amdtune.forms.compiled.check import tolerance_for
 from amdtune.forms.form import Function
+from amdtune.forms.graph.tensors import is_plain, storage_of
 from amdtune.policy import Policy
 from amdtune.tuning import Budget
 from amdtune.tuning.budget import OutOfTime
@@ -71,10 +72,15 @@ class Graph:
         budget.require_time()
         settings = {"fallback_random": True, "force_layout_optimization": policy.keep_strides is False}
         self.compiled = _private.compile_with_inductor(traced, inputs, settings)
+        self._overlaps: list[tuple[int, int, int]] | None = None  # in the call that it was compiled for
 
     def run(self, *inputs: Any) -> Any:
+        if self._overlaps is None:
+            self._overlaps = _overlaps(inputs)
         if self not in _allowed.get():
             raise Stopped(self, inputs)
+        if self.writes_to and _overlaps(inputs) != self._overlaps:  # the code would miss writes, and has no guard
+            return self.eager(*inputs)
         try:
             return self.compiled(*inputs)
         except Exception as error:
@@ -82,6 +88,14 @@ class Graph:
             if self.writes_to:
                 raise
         raise Stopped(self, (), failure)
+
+
+def _overlaps(inputs: Sequence[Any]) -> list[tuple[int, int, int]]:
+    """The places of two tensors that share memory, and the bytes between them. Weights are taken to share none."""
+    first: dict[int, int] = {}
+    tensors = ((place, each) for place, each in enumerate(inputs) if type(each) is Tensor and is_plain(each))
+    pairs = ((first.setdefault(storage_of(tensor), place), place) for place, tensor in tensors if tensor.numel())
+    return [(a, b, inputs[b].data_ptr() - inputs[a].data_ptr()) for a, b in pairs if a != b]
 
 
 class Unit:
