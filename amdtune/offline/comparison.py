@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 from amdtune.offline.outputs import Outputs, difference
 from amdtune.offline.privacy import without_paths
+from amdtune.scope.report import duration_text
 
 _MARGIN = 1.02  # a smaller gain is none
 _CLEAR_SHARE = 0.9
@@ -72,7 +73,7 @@ class Comparison:
 
     def __str__(self) -> str:
         rows = [
-            [f"time (median of {len(self.times)})", _duration(self.stock_time), _duration(self.time)],
+            [f"time (median of {len(self.times)})", duration_text(self.stock_time), duration_text(self.time)],
             ["fastest, slowest", _range(self.stock_times), _range(self.times)],
             ["peak GPU memory", _size(self.stock_peak_memory), _size(self.peak_memory)],
         ]
@@ -84,7 +85,7 @@ class Comparison:
         return without_paths("\n".join([*lines, self.machine]))
 
     def _verdict(self) -> str:
-        tuning = f"Tuning took {_duration(self.time_tuning)}"
+        tuning = f"Tuning took {duration_text(self.time_tuning)}"
         if (runs := self.runs_to_repay) is not None:
             repaid = "1 run repays" if runs == 1 else f"{runs} runs repay"
             cost = f"{tuning}, which {repaid}." if runs else "Nothing needed tuning, so there is no wait to repay."
@@ -153,12 +154,8 @@ def _error(error: float) -> str:
     return f"up to {error:.1e} of an output's largest element" if error else "none, the outputs are identical"
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
-
-
 def _range(times: Sequence[float]) -> str:
-    return f"{_duration(min(times))}, {_duration(max(times))}"
+    return f"{duration_text(min(times))}, {duration_text(max(times))}"
 
 
 def _size(size: int | None) -> str:

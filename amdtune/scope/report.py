@@ -112,7 +112,7 @@ class WholeCall:
 
     def __str__(self) -> str:
         verdict = {None: "still racing", "stock": "stepped aside and runs stock"}.get(self.form, f"runs as {self.form}")
-        times = ", ".join(f"{form} {seconds * 1e3:.3g} ms" for form, seconds in self.times.items())
+        times = ", ".join(f"{form} {duration_text(seconds)}" for form, seconds in self.times.items())
         signature = self.signature if len(self.signature) < 80 else self.signature[:77] + "..."
         return printable("; ".join(filter(None, [f"{self.callable}({signature}): {verdict}", times, *self.notes])))
 
@@ -166,7 +166,7 @@ class Report:
         cost = f"; intercepting took about {self.time_intercepting * 1e3:.2f} ms{hidden}"
         yield saved + (cost if self.time_intercepting else "") + "."
         if self.time_tuning:
-            yield f"Calls waited {_duration(self.time_tuning)} for tuning. {self._repayment()}"
+            yield f"Calls waited {duration_text(self.time_tuning)} for tuning. {self._repayment()}"
         if self.net_time_saved < 0 and not self.whole_calls:
             yield (
                 "Intercepting is a net loss, and a `with` scope can step aside only from modules. Decorate the "
@@ -208,8 +208,8 @@ class Report:
         return lines
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
+def duration_text(seconds: float) -> str:
+    return f"{seconds:.2f} s" if round(seconds, 3) >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
 def printable(text: str) -> str:

@@ -14,7 +14,7 @@ from amdtune.choice import FASTEST, Choice
 from amdtune.forms import overhead
 from amdtune.intercept.tally import Tally
 from amdtune.ops import OPS, Call, describe
-from amdtune.scope.report import report_of
+from amdtune.scope.report import WholeCall, report_of
 from tests.fakes import only_row
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
@@ -111,3 +111,8 @@ def test_a_call_that_every_candidate_declined_counts_as_passed_on(fakes):
         F.gelu(F.linear(x, w))
     reasons = [(each.op, each.reason) for each in scope.report().passed_on]
     assert reasons == [("linear", "no candidate ran it (fake: it wants more rows)")]
+
+
+def test_a_slow_cards_whole_calls_are_in_seconds():
+    call = WholeCall("f", "1", "graph", {"stock": 2.5, "intercept": 0.9997, "graph": 0.4321}, ())
+    assert str(call) == "f(1): runs as graph; stock 2.50 s, intercept 1.00 s, graph 432 ms"
