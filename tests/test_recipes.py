@@ -7,6 +7,7 @@ import torch
 
 import amdtune
 from tests.fakes import ROOT
+from tests.small_pipeline import TEXT, small_pipeline
 
 
 def run_page(name):
@@ -19,37 +20,9 @@ def run_page(name):
 @pytest.fixture
 def small_models(monkeypatch):
     diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
-    words = [
-        "<|startoftext|>",
-        "<|endoftext|>",
-        *(c + end for c in "abcdefghijklmnopqrstuvwxyz" for end in ("", "</w>")),
-    ]
-    tokenizer = transformers.CLIPTokenizer(
-        vocab={word: n for n, word in enumerate(words)}, merges=[], model_max_length=16
-    )
-    sizes = {"vocab_size": len(words), "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 8}
-    sizes |= {"bos_token_id": 0, "eos_token_id": 1}
-    blocks = {"block_out_channels": [8], "norm_num_groups": 4, "layers_per_block": 1, "sample_size": 8}
-    unet = diffusers.UNet2DConditionModel(
-        down_block_types=["DownBlock2D"],
-        up_block_types=["UpBlock2D"],
-        cross_attention_dim=8,
-        attention_head_dim=2,
-        **blocks,
-    )
-    pipe = diffusers.StableDiffusionPipeline(
-        vae=diffusers.AutoencoderKL(**blocks),
-        text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(intermediate_size=8, **sizes)),
-        tokenizer=tokenizer,
-        unet=unet,
-        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+    pipe, model = small_pipeline(), transformers.GPT2LMHeadModel(transformers.GPT2Config(**TEXT)).eval()
     monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", lambda _, torch_dtype: pipe.to(torch_dtype))
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: tokenizer)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: pipe.tokenizer)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda _: model)
 
 

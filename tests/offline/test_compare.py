@@ -96,6 +96,21 @@ def test_an_output_whose_memory_is_reused_is_still_compared(winner):
     assert compare(lambda: out.copy_(F.linear(x, w))).error > 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("policy", [{}, {"on_miss": "later"}], ids=str)
+def test_each_side_has_its_own_peak_memory(fakes, device, policy):
+    def greedy(*args):
+        torch.empty(2**29, dtype=torch.uint8, device=device)
+        return F.linear(*args)
+
+    fakes.add(fn=greedy)
+    operands = x.to(device), w.to(device)
+    torch.empty(2**31, dtype=torch.uint8, device=device)  # an earlier peak is neither side's
+    result = compare(lambda: F.linear(*operands), **policy)
+    assert result.peak_memory - result.stock_peak_memory == pytest.approx(2**29, rel=0.1)
+    assert all(text in str(result) for text in (f"{result.peak_memory >> 20} MiB", torch.cuda.get_device_name()))
+
+
 def test_it_prints_no_path(winner, tmp_path):
     text = str(compare(lambda: F.linear(x, w), persist=tmp_path / "secret.jsonl"))
     assert not any(private in text for private in ("secret", str(tmp_path), str(Path(__file__).parent), "test_it"))

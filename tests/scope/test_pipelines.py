@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import types
+from operator import methodcaller
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import amdtune
 from tests.scope.test_stays_itself import duplicates, intercepted, no_gradients, record, x  # noqa: F401
+from tests.small_pipeline import small_pipeline
 
 
 def ops_seen_by(decorated):
@@ -114,6 +116,38 @@ def test_a_diffusers_pipeline_is_still_one(tmp_path):
     loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "saved")
     assert type(loaded) is diffusers.DDPMPipeline
     torch.testing.assert_close(image_from(loaded), expected)
+
+
+def add_lora(pipe):
+    generator, state = torch.Generator().manual_seed(1), {}
+    for name in (name for name, _ in pipe.unet.named_modules() if name.endswith("to_v")):
+        down, up = torch.randn(2, 2, 8, generator=generator)
+        state |= {f"unet.{name}.lora_A.weight": down, f"unet.{name}.lora_B.weight": up.T}
+    pipe.load_lora_weights(state)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        pytest.param([add_lora, methodcaller("fuse_lora", lora_scale=0.5)], id="lora"),
+        pytest.param([methodcaller("enable_model_cpu_offload"), add_lora], marks=pytest.mark.gpu, id="offload"),
+        pytest.param([methodcaller("enable_sequential_cpu_offload")], marks=pytest.mark.gpu, id="sequential offload"),
+    ],
+)
+def test_a_pipeline_that_has_run_follows_later_changes(changes, device):
+    pytest.importorskip("peft")
+    stock, pipe = small_pipeline().to(device), small_pipeline().to(device)
+    amdtune.tuned(pipe, backends=["stock"], graph=True)
+    steps = 20 if device.type == "cuda" else 2  # enough to replay a graph
+
+    def image_from(pipe):
+        return pipe("fog", num_inference_steps=steps, generator=torch.Generator().manual_seed(0), output_type="pt")[0]
+
+    for change in [lambda _: None, *changes]:
+        change(stock), change(pipe)
+        torch.testing.assert_close(image_from(pipe), image_from(stock), atol=1e-3, rtol=0)
+    assert {"UNet2DConditionModel.forward", "AutoencoderKL.decode", "CLIPTextModel.forward"} <= {*whole_calls_of(pipe)}
 
 
 def test_a_vae_is_tuned_when_it_decodes():
