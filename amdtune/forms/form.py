@@ -1,7 +1,7 @@
 """What a form is: one way to run a whole call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -49,6 +49,11 @@ class Invocation(NamedTuple):
     scope: Owner
     function: Function
     arguments: Arguments
+    sizes_vary: bool = False  # so much that they share their races
+
+    @property
+    def size(self) -> Hashable:
+        return self.arguments.coarse_signature() if self.sizes_vary else self.arguments.signature()
 
     @property
     def budget(self) -> Budget:

@@ -79,7 +79,7 @@ class WholeCalls:
             race = self.races.get((function, policy, signature)) or self._new_race(function, policy, arguments)
         for tally in (scope.tally, *(parent.tallies if parent else [PROCESS_TALLY])):
             tally.races[race] = None
-        result = race.run(Invocation(scope, function, arguments))
+        result = race.run(Invocation(scope, function, arguments, sizes_vary=len(self.races) > _MOST_EXACT))
         key = function, signature, parent.policy if parent else None
         if race.winner is None or race.lease.is_provisional:
             self._settled.pop(key, None)

@@ -375,6 +375,13 @@ def test_a_trace_ends_when_the_budget_could_not_cover_the_build(graphs, monkeypa
     assert (graphs, "budget ran out" in notes(function)) == ([], True)
 
 
+def test_sizes_that_never_repeat_get_code_for_any_size(graphs):
+    model = tuned(stack())
+    for rows in range(64, 104):
+        model(torch.ones(rows, 8))
+    assert (verdict(model).form, len(graphs)) == ("compile", 2)
+
+
 def test_a_size_that_needs_other_code_must_earn_it(graphs):
     scope = amdtune.tuned(compile=True, backends=["stock"])
     settle(function := scope(lambda x: x * 2 if len(x) > 10 else x), x)

@@ -58,7 +58,7 @@ class Compiled(Form):
         for form in cls.entrants(call.scope, first, device) if first.policy.on_miss == "later" else ():
             if type(form) is Compiled and not (unit := form.unit(call, first, call.function)).has_a_past:
                 policy = first.policy.in_form(form.channels_last, graph=False)
-                unit.sizes.add(call.arguments.signature())
+                unit.sizes.add(call.size)
                 unit.compile_later(call.function, call.arguments.args, call.arguments.kwargs, policy)
 
     def unit(self, call: Invocation, stay: Stay, kind: Hashable) -> Unit:
@@ -70,7 +70,7 @@ class Compiled(Form):
             is_taken = any(_private.is_compiled(type(part)) for model in models for part in model.modules())
             refusal = Why("a part of it is under torch.compile already") if is_taken else None
             # Code for exact sizes is quicker to build and to run. Where there are blocks, theirs serves new sizes.
-            any_size = kind is not call.function or not blocks.repeated_blocks(models)
+            any_size = call.sizes_vary or kind is not call.function or not blocks.repeated_blocks(models)
             units.setdefault(key, Unit(self._device, any_size, refusal))
         return units[key]
 
@@ -172,7 +172,7 @@ class _Attempt:
 
     def _compile(self, unit: Unit, function: Function, args: Any, kwargs: Any) -> bool:
         """Returns whether that has been done now."""
-        stay, size, began = self.stay, self.call.arguments.signature(), time.perf_counter()
+        stay, size, began = self.stay, self.call.size, time.perf_counter()
         kin = [each for key, each in list(cast(Keeper, self.call.scope).units.items()) if key[0] is self.call.function]
         try:
             if stay.policy.on_miss == "later":
