@@ -14,6 +14,7 @@ FORMS = {
     "with": ("with tuned()", "#9ecae1"),
     "decorator": ("@tuned", "#3182bd"),
     "graph": ("@tuned(graph=True, keep_strides=False)", "#e6550d"),
+    "compiled": ("@tuned(compile=True, graph=True, keep_strides=False)", "#a63603"),
     "compile": ("torch.compile", "#969696"),
 }
 _BLANK = {"facecolor": "white", "linewidth": 0, "pad": 0}  # behind a label, so that the line at 1 does not cross it

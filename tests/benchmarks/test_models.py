@@ -157,14 +157,3 @@ def test_record_tune_deploy(workload, folder, versus, figures):
     runs = partial(workload.within, deployed), partial(workload.within, online)
     ours, theirs = versus(*runs, rounds=processes.rounds_for(workload.name))
     figures("record, tune, deploy", workload.name, seconds_to_tune=seconds, speed_over_online_tuning=theirs / ours)
-
-
-def test_compile(workload, folder, benchmark, figures):
-    """On empty caches and with the host to itself, as our first call is."""
-    caches = {name: str(folder / f"{name}-{workload.name}") for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-    with processes.new_process() as process:
-        seconds, _ = process.submit(processes.first_call, workload.name, "compile", caches).result()
-        job = process.submit(processes.speed_up_of_compiled, workload.name)
-        speed_up = benchmark.pedantic(job.result, rounds=1)
-    figures(FIRST, workload.name, compiling=seconds)
-    figures(SPEED, workload.name, compile=speed_up)
