@@ -21,6 +21,7 @@ _MATRIX_OPS = (
     "block_scaled_mm",
     "attention",
     "conv",
+    "fused_conv",
     "scaled_dot_product_attention",
 )  # how names start
 

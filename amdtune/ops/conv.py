@@ -93,7 +93,7 @@ class Conv(Op):
         return Piece(dim, part, (rows, weight, bias, stride, padding, dilation, groups))
 
     def obstacle(self, *specs: Any) -> str | None:
-        _, weight, bias, stride, padding, dilation, _ = specs
+        weight, bias, stride, padding, dilation = specs[1:6]
         if min(padding) < 0 or min(*stride, *dilation) < 1 or (bias and bias.shape != weight.shape[:1]):
             return "the options or the bias do not fit"
         if min(self.result_shape(*specs)) < 1:

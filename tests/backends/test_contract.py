@@ -51,6 +51,24 @@ def bf16_in_the_interpreter(monkeypatch):
     )
 
 
+@pytest.fixture(autouse=True)
+def quick_calls_in_the_interpreter(monkeypatch):
+    """Each call of a device function patches all of `triton.language` again, which takes most of a kernel's time."""
+    if not INTERPRETED:
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call, called = InterpretedFunction.__call__, set()
+
+    def patching_once(self, *args, **kwargs):
+        if self in called:
+            return self.rewrite()(*args, **kwargs)
+        called.add(self)
+        return call(self, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", patching_once)
+
+
 def raced(backend, op, args):
     return [candidate for candidate in offers(backend, op, args)[0] if candidate.raced]
 
@@ -170,6 +188,8 @@ def path_cases(t="float32"):
         yield Case("pad", name, (x, (0, 0, 0, 0, 2, 1), "constant", 1.5))
         yield Case("batch_norm", name, (x, *[spec(t, 4)] * 4, False, 0.1, 1e-5))
     yield Case("conv2d", "long", (spec(t, 1, 2, 3, 9), spec(t, 3, 2, 1, 33), None, (1, 1), (1, 16), (1, 1), 1))
+    cropped = (3,), (4,), (2,), 1, (1,)
+    yield Case("conv_transpose1d", "cropped", (spec(t, 2, 16, 9), spec(t, 16, 3, 3), spec(t, 3), *cropped))
     for name, x in [
         ("tokens", spec(t, 2, 35, 40, order=(0, 2, 1))),
         ("pixels", spec(t, 2, 4, 6, 40, order=(0, 3, 1, 2))),
@@ -192,6 +212,9 @@ def local_cases(t="float32"):
         yield Case("conv2d", name, (x, spec(t, 6, 3, 3, 3), vector, (1, 1), (1, 1), (1, 1), 2))
         yield Case("group_norm", name, (x, 3, vector, vector, 1e-5))
         yield Case("pad", name, (x, (1, 2, 0, 1), "constant", None))
+        yield Case("channel_rms_norm_silu", name, (x, vector, None, 1e-12))
+    plain = image, spec(t, 2, 6, 3, 3), None, (1, 1), (1, 1), (1, 1), 1
+    yield Case("fused_conv", "upsampled", (*plain, (0, 1), "zeros", (2, 2), None))
     yield Case("conv2d", "depthwise", (image, spec(t, 6, 1, 3, 3), vector, (1, 1), (1, 1), (1, 1), 6))
     yield Case("linear", "skinny", (spec(t, 3, 21), spec(t, 6, 21), vector))
     yield Case("linear", "transposed", (spec(t, 2, 19, 21, order=(0, 2, 1)), spec(t, 6, 21), vector))
@@ -271,6 +294,9 @@ def huge_cases(t="bfloat16"):
     yield Case("pad", "", (images, (1, 1, 1, 1), "replicate", None))
     yield Case("conv2d", "", (images, spec(t, 64, 64, 3, 3), vector, (1, 1), (1, 1), (1, 1), 1))
     yield Case("conv2d", "depthwise", (images, spec(t, 64, 1, 3, 3), vector, (1, 1), (1, 1), (1, 1), 64))
+    plain = channels_last(images), spec(t, 64, 64, 3, 3), vector, (1, 1), (1, 1), (1, 1), 1
+    yield Case("fused_conv", "", (*plain, (1, 1), "replicate", (1, 1), images))
+    yield Case("channel_rms_norm_silu", "", (images, vector, None, 1e-12))
     yield Case("scaled_dot_product_attention", "", (heads, heads, heads, None, 0.0, True, None, False))
 
 

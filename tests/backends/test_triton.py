@@ -114,7 +114,8 @@ def test_the_trials_that_users_have_stored_still_serve(file):
     ("edited", "outdated"),
     [
         ("triton/attention.py", {"triton/attention.py"}),
-        ("triton/tiles.py", {"triton/gemm.py", "triton/library_conv.py"}),  # the second through conv.py
+        ("triton/tiles.py", {"triton/gemm.py"}),
+        ("triton/channelwise.py", {"triton/library_conv.py"}),
         ("triton/new.py", set()),
         ("hip/kernels.hip", {"hip/plans.py"}),
         ("hip/conv.hip", set()),

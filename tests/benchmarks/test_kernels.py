@@ -56,12 +56,12 @@ def argument_sets(op, specs, device):
     return [first, *([arg.clone() if torch.is_tensor(arg) else arg for arg in first] for _ in range(copies))]
 
 
-def fastest(backend, op, sets, result=None, only=""):
-    """The name and graph of the backend's best candidate."""
+def fastest(backend, op, sets, result=None):
+    """The name and graph of the backend's best candidate, other than those that call stock's library."""
     args = sets[0]
     result = result or TensorSpec.of(OPS[op].stock(*args))
     raced = [c for c in offers(backend, op, args)[0] if c.raced]
-    candidates = [c for c in raced if c.name.startswith(only) and not c.refusal(args)]
+    candidates = [c for c in raced if not c.name.startswith("library") and not c.refusal(args)]
     with ThreadPoolExecutor() as pool:
         kernels = list(pool.map(lambda candidate: candidate.build(result, *args), candidates))
     kernels = [each.kernel if isinstance(each, OnCopies) else each for each in kernels]
@@ -117,6 +117,18 @@ def streaming_cases():
     x, sums = spec(T, 16384, 4096), spec("float32", 16384, 1)
     for op, mean in [("layer_norm_backward", sums), ("rms_norm_backward", None)]:
         yield f"{op} {list(x.shape)}", "triton", (x, x, mean, sums, spec(T, 4096), True, (4096,)), 3 * x.nbytes
+    for name, layout in [("", lambda x: x), (" channels-last", channels_last)]:
+        for op, shape, others, moved in [
+            ("group_norm_silu", (1, 128, 1024, 1024), (32, spec(T, 128), spec(T, 128), 1e-6), 3),
+            ("channel_rms_norm_silu", (1, 96, 4, 480, 832), (spec(T, 96), None, 1e-12), 2),
+            ("normalize", (1, 192, 4, 240, 416), (1, 1e-12), 2),
+            ("interpolate", (1, 256, 500, 500), ((1000, 1000), None, "nearest", None, None, False), 5),
+            ("upsample_bilinear", (1, 256, 256, 256), ((512, 512), False, None, None), 5),
+            ("reflection_pad", (1, 256, 512, 512), ((1, 1, 1, 1),), 2),
+            ("conv2d", (32, 256, 64, 64), (spec(T, 256, 1, 3, 3), spec(T, 256), *[(1, 1)] * 3, 256), 2),
+        ]:
+            x, kind = layout(spec(T, *shape)), " depthwise" * (op == "conv2d")
+            yield f"{op}{kind} {list(shape)}{name}", "triton", (x, *others), moved * x.nbytes
     rows, parameter, gates = spec(T, 8192, 4096), spec(T, 4096), spec(T, 8192, 2 * 14336)
     yield "layer_norm [8192, 4096]", "triton", (rows, (4096,), parameter, parameter, 1e-5), 2 * rows.nbytes
     for backend in ("triton", "hip"):
@@ -164,6 +176,34 @@ def flash(query, key, value, mask, dropout_p, causal, *_):
     return _private.flash_attention(query, key, value, dropout_p, causal)
 
 
+def odd_convolutions():
+    """Those of upscalers, of a network's ends and of vocoders, and the fused ones against their ops in turn."""
+
+    def conv(shape, filters, side=3, stride=1, groups=1, dtype=T):
+        dims, x = len(shape) - 2, channels_last(spec(dtype, *shape))
+        weight = channels_last(spec(dtype, filters, shape[1] // groups, *[side] * dims))
+        return x, weight, spec(dtype, filters), (stride,) * dims, (side // 2,) * dims, (1,) * dims, groups
+
+    image, video = conv((1, 128, 1024, 1024), 128), conv((1, 128, 17, 256, 256), 128)
+    causal = *video[:4], (2, 1, 1), *video[5:], (0, 1, 1), "replicate", (1, 1, 1)
+    sound = spec(T, 8, 256, 2048), spec(T, 256, 128, 16), spec(T, 128), (8,), (4,), (0,), 1, (1,)
+    doubled = spec(T, 4, 256, 128, 128), spec(T, 256, 128, 4, 4), spec(T, 128), (2, 2), (1, 1), (0, 0), 1, (1, 1)
+    for name, specs in {
+        "conv2d 3 to 128 channels": conv((1, 3, 1024, 1024), 128),
+        "conv2d 128 to 3 channels": conv((1, 128, 1024, 1024), 3),
+        "conv2d 160 to 32 channels": conv((1, 160, 512, 512), 32),
+        "conv2d 7 x 7 stem": conv((64, 3, 224, 224), 64, side=7, stride=2),
+        "conv2d 7 x 7 depthwise": conv((32, 256, 64, 64), 256, side=7, groups=256),
+        "conv2d fp32": conv((1, 64, 512, 512), 64, dtype="float32"),
+        "conv_transpose1d by 8": sound,
+        "conv_transpose2d by 2": doubled,
+        "fused_conv residual": (*image, (1, 1), "zeros", (1, 1), image[0]),
+        "fused_conv upsampled": (*conv((1, 256, 512, 512), 256), (1, 1), "zeros", (2, 2), None),
+        "fused_conv causal with a residual": (*causal, video[0]),
+    }.items():
+        yield name, specs, "stock", OPS[name.split()[0]].stock
+
+
 def matrix_cases():
     square = spec(T, 4096, 4096)
     yield "linear 4096^3", (square, square, None), "stock", F.linear
@@ -181,6 +221,7 @@ def matrix_cases():
         last = channels_last(x), channels_last(weight), None, *geometry
         yield f"{op} {list(x.shape)} channels-last", last, "stock", OPS[op].stock
         yield f"{op} {list(x.shape)} with bias", (x, weight, spec(T, channels), *geometry), "stock", OPS[op].stock
+    yield from odd_convolutions()
     attention = OPS["scaled_dot_product_attention"]
     for heads, size, causal in [(16, 40, False), (32, 64, False), (32, 64, True), (24, 128, False), (24, 128, True)]:
         specs = *[spec(T, 1, heads, 4096, size)] * 3, None, 0.0, causal, None, False
@@ -195,7 +236,7 @@ def test_matrix_kernels(case, device, versus, figures):
     name, specs, baseline_name, baseline = case
     op = name.split()[0]
     sets = argument_sets(op, specs, device)[:4]
-    winner, graph = fastest("triton", op, sets, only="implicit" if op.startswith("conv") else "")
+    winner, graph = fastest("triton", op, sets)
     ours, theirs = versus(graph, Replayed(baseline, sets), rounds=5)
     row = name.replace("scaled_dot_product_", "")
     columns = {"candidate": winner, "us": math.ceil(ours / 4 / graph.calls * 1e6), "baseline": baseline_name}

@@ -37,6 +37,7 @@ PROGRAMS = {
     "layer_norm": lambda n: F.layer_norm(torch.randn(n, 8), (8,)),
     "silu": lambda n: F.silu(torch.randn(1, 4, 40, n)),
     "silu_and_mul": lambda n: amdtune.functional.silu_and_mul(torch.randn(n, 8)),
+    "fused_conv": lambda n: amdtune.functional.fused_conv(x := image(n), filters[:4], padding=1, residual=x),
     "pad": lambda n: F.pad(image(n), (1, 1, 1, 1), "replicate"),
     "interpolate": lambda n: F.interpolate(image(n), scale_factor=2),
     "scaled_dot_product_attention": lambda n: attention(*torch.randn(3, 1, 2, n, 8), is_causal=True),

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip
-from amdtune.kernels.triton import activation, channel_norm, channelwise, gemm, resample, row_norm
+from amdtune.kernels.triton import activation, channel_norm, channelwise, gemm, row_norm
 from amdtune.kernels.triton.launch import Schedule
 from amdtune.kernels.triton.token_norm import as_image
 from amdtune.kernels.views import channels_last, planes_of, scratch
 from amdtune.ops import TensorSpec
 from amdtune.ops.channel_norm import update_running_statistics
-from amdtune.ops.resample import mirror_borders
 
 
 def with_scales(product: gemm.Product, beta: float) -> gemm.Product:
@@ -93,13 +92,3 @@ class PermutedLayerNorm(row_norm.LayerNorm):
 
     def with_statistics(self, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
         return super().with_statistics(self._dense(x), *others)
-
-
-class ReflectionPad(resample.Resample):
-    """The kernel moves the inside. The borders are small."""
-
-    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, x: TensorSpec, pad: tuple[int, ...]) -> None:
-        super().__init__(chip, schedule, result, x, before=pad[-2::-2])
-
-    def __call__(self, x: Tensor, *others: Any) -> Tensor:
-        return mirror_borders(super().__call__(x), *others)

@@ -12,7 +12,7 @@ from amdtune import _private
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.own_kernels import specs_of, supports_unless
 from amdtune.backends.source_version import source_version
-from amdtune.backends.subpixel import Subpixel, why_not_subpixel
+from amdtune.backends.subpixel import why_not_subpixel
 from amdtune.backends.torch import dnn
 from amdtune.backends.triton import adapters, gradients, restated
 from amdtune.backends.triton.offer import Offer
@@ -23,8 +23,11 @@ from amdtune.kernels.triton import (
     bilinear,
     block_scaled,
     channel_norm,
+    channel_rms_norm,
     channelwise,
     conv,
+    conv_taps,
+    depthwise,
     gemm,
     grouped,
     library_conv,
@@ -33,11 +36,12 @@ from amdtune.kernels.triton import (
     resample,
     row_norm,
     token_norm,
+    upsample,
 )
-from amdtune.kernels.triton.launch import Schedule
-from amdtune.kernels.views import as_planes, channels_last, is_vector
+from amdtune.kernels.triton.conv_call import Conv
+from amdtune.kernels.triton.launch import Schedule, most_promising
+from amdtune.kernels.views import as_planes, is_vector
 from amdtune.ops import Args, TensorSpec
-from amdtune.ops.conv import CONVS
 from amdtune.ops.conv_transpose import TRANSPOSED, Transposed
 from amdtune.ops.switches import SDP_KERNELS
 
@@ -116,7 +120,7 @@ def _library_offer(name: str, to_channels_last: bool) -> Offer:
         [library_conv],
         partial(_library_refusal, to_channels_last),
         lambda *_: [None],
-        lambda chip, _, result, *specs: library_conv.LibraryConv(chip, result, conv.Conv(*specs), to_channels_last),
+        lambda chip, _, result, *specs: library_conv.LibraryConv(chip, result, Conv(*specs), to_channels_last),
     )
 
 
@@ -169,44 +173,45 @@ def _row_norm_offer(kernel: Callable[..., Kernel]) -> Offer:
     )
 
 
-def _subpixel_offer(plain: Offer) -> Offer:
-    def specs_of_plain(specs: Args) -> Args:
-        return Subpixel(Transposed(*specs)).specs(*specs[:3])
-
-    def build(chip: Chip, schedule: Schedule, result: TensorSpec, *specs: Any) -> Kernel:
-        inner = specs_of_plain(specs)
-        out = TensorSpec.contiguous(CONVS[result.ndim - 2].result_shape(*inner), result.dtype)
-        out = channels_last(out) if result.strides[1] == 1 else out
-        return partial(Subpixel(Transposed(*specs)).run, plain.build(chip, schedule, out, *inner))
+def _implicit_gemm_offer(name: str, call: Callable[..., Conv], why_not: Callable[..., str | None]) -> Offer:
+    def schedules(chip: Chip, *specs: Any) -> list[Schedule]:
+        found = conv.schedules(chip, call(*specs))
+        return found if conv_taps.refusal(call(*specs)) else most_promising(chip, found[:1], 0)
 
     return Offer(
-        f"subpixel_{plain.name}",
-        plain.sources,
-        lambda *specs: why_not_subpixel(Transposed(*specs)) or plain.refusal(*specs_of_plain(specs)),
-        lambda chip, *specs: plain.schedules(chip, *specs_of_plain(specs)),
-        build,
-        lambda chip, *specs: plain.nearby(chip, *specs_of_plain(specs)),
+        name,
+        [conv],
+        lambda *specs: why_not(*specs) or conv.refusal(call(*specs)),
+        schedules,
+        lambda chip, schedule, result, *specs: conv.ImplicitGemm(
+            chip, schedule, result, call(*specs), _reduced_fp32(specs[0], "conv")
+        ),
+        lambda chip, *specs: conv.nearby_schedules(chip, call(*specs)),
     )
 
 
+_TRANSPOSED_OFFER = _implicit_gemm_offer(
+    "subpixel_implicit_gemm", Conv.of_transposed, lambda *specs: why_not_subpixel(Transposed(*specs))
+)
 # Kernels, like their schedules, are in order of promise.
 _CONV_OFFERS = [
+    _implicit_gemm_offer("implicit_gemm", Conv, lambda *_: None),
     Offer(
-        "implicit_gemm",
-        [conv],
-        lambda *specs: conv.Conv(*specs).refusal(),
-        lambda chip, *specs: conv.gemm_schedules(chip, conv.Conv(*specs)),
-        lambda chip, schedule, result, *specs: conv.ImplicitGemm(
-            chip, schedule, result, conv.Conv(*specs), _reduced_fp32(specs[0], "conv")
+        "taps_as_filters",
+        [conv_taps],
+        lambda *specs: conv_taps.refusal(Conv(*specs)),
+        lambda chip, *specs: conv.schedules(chip, conv_taps.inner(Conv(*specs)))[:1],
+        lambda chip, schedule, result, *specs: conv_taps.TapsAsFilters(
+            chip, schedule, result, Conv(*specs), _reduced_fp32(specs[0], "conv")
         ),
-        lambda chip, *specs: conv.nearby_gemm_schedules(chip, conv.Conv(*specs)),
+        lambda chip, *specs: conv.nearby_schedules(chip, conv_taps.inner(Conv(*specs))),
     ),
     Offer(
         "depthwise",
-        [conv],
-        lambda *specs: conv.Conv(*specs).refusal(),
-        lambda chip, *specs: conv.depthwise_schedules(chip, conv.Conv(*specs)),
-        lambda chip, schedule, result, *specs: conv.Depthwise(chip, schedule, result, conv.Conv(*specs)),
+        [depthwise],
+        lambda *specs: Conv(*specs).refusal(),
+        lambda chip, *specs: depthwise.schedules(chip, Conv(*specs)),
+        lambda chip, schedule, result, *specs: depthwise.Depthwise(chip, schedule, result, Conv(*specs)),
     ),
     _library_offer("library_channels_last", to_channels_last=True),
     _library_offer("library_then_bias", to_channels_last=False),
@@ -226,7 +231,8 @@ _OFFERS: dict[str, list[Offer]] = {
     ],
     "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules)],
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _CONV_OFFERS),
-    **{op.name: [_subpixel_offer(_CONV_OFFERS[0])] for op in TRANSPOSED.values()},
+    "fused_conv": _CONV_OFFERS[:2],
+    **{op.name: [_TRANSPOSED_OFFER] for op in TRANSPOSED.values()},
     "scaled_dot_product_attention": [
         Offer(
             "flash",
@@ -240,6 +246,16 @@ _OFFERS: dict[str, list[Offer]] = {
         )
     ],
     "group_norm": [_channel_norm_offer("split", channel_norm.GroupNorm, slice(2, 4))],
+    "group_norm_silu": [_channel_norm_offer("split", channel_norm.GroupNormSilu, slice(2, 4))],
+    "channel_rms_norm_silu": [
+        Offer(
+            "pixels",
+            [channel_rms_norm],
+            channel_rms_norm.refusal,
+            channel_rms_norm.schedules,
+            channel_rms_norm.ChannelRmsNormSilu,
+        )
+    ],
     "instance_norm": [_channel_norm_offer("split", adapters.InstanceNorm, slice(1, 3))],
     "batch_norm": [_channel_norm_offer("channelwise", channel_norm.BatchNorm, slice(1, 5))],
     "batch_norm_training": [_channel_norm_offer("split", adapters.BatchNormTraining, slice(3, 5))],
@@ -266,11 +282,19 @@ _OFFERS: dict[str, list[Offer]] = {
     "gelu_tanh_and_mul": [_gated_offer("gelu_tanh")],
     "pad": [Offer("gather", [resample], lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.pad)],
     "reflection_pad": [
-        Offer("gather", [resample], lambda *_: None, lambda chip, *_: resample.schedules(chip), adapters.ReflectionPad)
+        Offer("gather", [resample], lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.reflect)
     ],
     "upsample_bilinear": [Offer("blend", [bilinear], bilinear.refusal, bilinear.schedules, bilinear.Bilinear)],
     "interpolate": [
-        Offer("gather", [resample], lambda *_: None, lambda chip, *_: resample.schedules(chip), resample.upsample)
+        Offer("rows", [upsample], upsample.refusal, upsample.schedules, upsample.Upsample),
+        Offer(
+            "gather",
+            [resample],
+            lambda *_: None,
+            lambda chip, *specs: resample.schedules(chip) if upsample.refusal(*specs) else [],
+            resample.upsample,
+            lambda chip, *_: resample.schedules(chip),
+        ),
     ],
 }
 _OFFERS["block_scaled_mm"] = [
@@ -284,7 +308,7 @@ _OFFERS["block_scaled_mm"] = [
     )
 ]
 _OFFERS["attention_lower_right"] = [restated.with_a_mask(_OFFERS["scaled_dot_product_attention"][0])]
-_OFFERS["conv_backward_input"] = [restated.as_forward(_CONV_OFFERS[0]), gradients.OF_INPUT]
+_OFFERS["conv_backward_input"] = [*map(restated.as_forward, _CONV_OFFERS[:2]), gradients.OF_INPUT]
 _OFFERS["conv_backward_weight"] = [gradients.OF_WEIGHT]
 _OFFERS["attention_training"] = [
     Offer(

@@ -9,6 +9,7 @@ from torch import Tensor
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
 from amdtune.kernels.triton.channelwise import image_strides
 from amdtune.kernels.triton.launch import Schedule, free, prepare, streaming
+from amdtune.kernels.triton.positions import divide
 from amdtune.kernels.views import allocator, channels_last
 from amdtune.ops import TensorSpec
 from amdtune.ops.resample import source_steps
@@ -18,9 +19,14 @@ _PLANES_PER_TILE = 4  # they share the arithmetic of positions
 
 
 @triton.jit
+def _source(position, step, half):
+    return tl.maximum(step * (position.to(tl.float32) + half) - half, 0.0)
+
+
+@triton.jit
 def _neighbours(position, size, step, half):
     """The two input positions around an output's, and the share of the second."""
-    source = tl.maximum(step * (position.to(tl.float32) + half) - half, 0.0)
+    source = _source(position, step, half)
     before = tl.minimum(source.to(tl.int32), size - 1)
     return before, tl.minimum(before + 1, size - 1), tl.minimum(source - before, 1.0)
 
@@ -33,14 +39,19 @@ def _blend(row, left, right, share, inside):
 
 
 @triton.jit
-def _bilinear(
-    x, out,
-    channels, height, width, out_width, area, x_batch, x_channel, x_height, x_width, step_h, step_w, half,
-    CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+def _tile(channels, area, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr):
+    """A program's image, channels and pixels."""
     program, pixel_tiles, channel_tiles = tl.program_id(0), tl.cdiv(area, BP), tl.cdiv(channels, BC)
     p, plane = program % pixel_tiles * BP + tl.arange(0, BP)[None, :], (program // pixel_tiles).to(INDEX)
-    n, c = plane // channel_tiles, plane % channel_tiles * BC + tl.arange(0, BC)[:, None]
+    return plane // channel_tiles, plane % channel_tiles * BC + tl.arange(0, BC)[:, None], p
+
+
+@triton.jit
+def _resized(
+    x, out, channels, height, width, out_width, area, x_batch, x_channel, x_height, x_width, step_h, step_w, half,
+    CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    n, c, p = _tile(channels, area, BC, BP, INDEX)
     top, bottom, lower_share = _neighbours(p // out_width, height, step_h, half)
     left, right, right_share = _neighbours(p % out_width, width, step_w, half)
     inside, left, right = (c < channels) & (p < area), left.to(INDEX) * x_width, right.to(INDEX) * x_width
@@ -49,6 +60,63 @@ def _bilinear(
     lower = _blend(x + bottom.to(INDEX) * x_height, left, right, right_share, inside)
     at = (n * area + p) * channels + c if CHANNELS_LAST else (n * channels + c) * area + p
     tl.store(out + at, ((1.0 - lower_share) * upper + lower_share * lower).to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _two_of_three(before, own, after, position, step, half):
+    """The two outputs of an input position, from the values around it."""
+    back, forth = position - _source(2 * position, step, half), _source(2 * position + 1, step, half) - position
+    return back * before + (1.0 - back) * own, forth * after + (1.0 - forth) * own
+
+
+@triton.jit
+def _doubled_row(row, w, width, x_width, step, half, inside):
+    before = tl.load(row - tl.where(w > 0, x_width, 0), inside).to(tl.float32)
+    after = tl.load(row + tl.where(w < width - 1, x_width, 0), inside).to(tl.float32)
+    return _two_of_three(before, tl.load(row, inside).to(tl.float32), after, w, step, half)
+
+
+@triton.jit
+def _doubled(
+    x, out, channels, height, width, area, x_batch, x_channel, x_height, x_width, step_h, step_w, half,
+    CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Each input pixel gives four outputs, which share their loads."""
+    n, c, p = _tile(channels, area, BC, BP, INDEX)
+    c, p = c[:, :, None], p[:, :, None]
+    h, w = divide(p, width)
+    inside = (c < channels) & (p < area)
+    x += n * x_batch + c * x_channel + (h.to(INDEX) * x_height + w.to(INDEX) * x_width)
+    above = _doubled_row(x - tl.where(h > 0, x_height, 0), w, width, x_width, step_w, half, inside)
+    level = _doubled_row(x, w, width, x_width, step_w, half, inside)
+    below = _doubled_row(x + tl.where(h < height - 1, x_height, 0), w, width, x_width, step_w, half, inside)
+    left = _two_of_three(above[0], level[0], below[0], h, step_h, half)
+    right = _two_of_three(above[1], level[1], below[1], h, step_h, half)
+    for line in tl.static_range(2):
+        pair, side = p + (h + line) * width, tl.arange(0, 2)[None, None, :]
+        if CHANNELS_LAST:
+            at = ((n * 2 * area + pair) * 2 + side) * channels + c
+        else:
+            at = ((n * channels + c) * 2 * area + pair) * 2 + side
+        tl.store(out + at, tl.where(side == 0, left[line], right[line]).to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _bilinear(
+    x, out,
+    channels, height, width, out_width, area, x_batch, x_channel, x_height, x_width, step_h, step_w, half, doubles,
+    CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, DOUBLED_BP: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    if doubles:
+        _doubled(
+            x, out, channels, height, width, area, x_batch, x_channel, x_height, x_width, step_h, step_w, half,
+            CHANNELS_LAST, BC, DOUBLED_BP, INDEX,
+        )  # fmt: skip
+    else:
+        _resized(
+            x, out, channels, height, width, out_width, area, x_batch, x_channel, x_height, x_width, step_h, step_w,
+            half, CHANNELS_LAST, BC, BP, INDEX,
+        )  # fmt: skip
 
 
 def refusal(_: TensorSpec, size: tuple[int, int], *__: Any) -> str | None:
@@ -67,11 +135,14 @@ class Bilinear:
         last, area = channels > 1 and result.strides[1] == 1, out_height * out_width
         out = channels_last(result) if last else TensorSpec.contiguous(result.shape, result.dtype)
         step_h, step_w = source_steps(*specs)
+        doubles = (out_height, out_width) == (2 * height, 2 * width) and not any(specs[3:])
+        doubled_pixels = tile_pixels if last else tile_pixels // 2  # a planar tile takes more registers
+        area, pixels = (height * width, doubled_pixels) if doubles else (area, tile_pixels)
         self._launch = prepare(
-            _bilinear, chip, schedule, [batch * cdiv(channels, tile_channels) * cdiv(area, tile_pixels)], [x, out],
+            _bilinear, chip, schedule, [batch * cdiv(channels, tile_channels) * cdiv(area, pixels)], [x, out],
             channels=channels, **free(height=height, width=width, out_width=out_width, area=area), **image_strides(x),
-            step_h=step_h, step_w=step_w, half=0.0 if align_corners else 0.5,
-            CHANNELS_LAST=last, BC=tile_channels, BP=tile_pixels,
+            step_h=step_h, step_w=step_w, half=0.0 if align_corners else 0.5, **free(doubles=doubles),
+            CHANNELS_LAST=last, BC=tile_channels, BP=tile_pixels, DOUBLED_BP=doubled_pixels,
         )  # fmt: skip
         self._new = allocator(out, chip.device)
 

@@ -115,6 +115,8 @@ def _groups_as_channels(planes: Planes, groups: int) -> Planes:
 
 
 class GroupNorm:
+    silu = False
+
     def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, *specs: Any) -> None:
         x, groups, weight, bias, eps = specs
         planes, (elements,) = _groups_as_channels(planes_of(x), groups), schedule.tile
@@ -140,7 +142,7 @@ class GroupNorm:
             group_elements=float(group_size * planes.pixels), eps=eps, BLOCK=block,
         )  # fmt: skip
         self._normalise = channelwise.launch(
-            chip, x, result, stats=(stats, stats), weight=weight, bias=bias, elements=elements
+            chip, x, result, stats=(stats, stats), weight=weight, bias=bias, elements=elements, silu=self.silu
         )
         self._new_moments, self._new_stats, self._new = (allocator(s, chip.device) for s in (moments, stats, result))
 
@@ -156,6 +158,10 @@ class GroupNorm:
         self._statistics(moments, mean, rstd)
         self._normalise(x, mean, rstd, weight, bias, out)
         return out, mean, rstd
+
+
+class GroupNormSilu(GroupNorm):
+    silu = True
 
 
 class BatchNorm:

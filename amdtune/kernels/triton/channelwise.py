@@ -1,6 +1,7 @@
 """One pass over [batch, channels, pixels] that scales and shifts each channel, and may change the layout.
 
-It is a bias add, a copy to or from channels-last, inference batch norm, and the last step of group norm.
+It is a bias add, a copy to or from channels-last, inference batch norm, and the last step of group norm, with or
+without SiLU.
 """
 
 from collections.abc import Callable
@@ -31,10 +32,17 @@ _RUN = 64  # elements: a cache line of a 16-bit type
 
 
 @triton.jit
+def fast_silu(x):
+    """Beside a norm, the division of `sigmoid` would take longer than the memory does."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return x * root * root
+
+
+@triton.jit
 def _scale_and_shift(
     x, mean, spread, weight, bias, out, n, c, p,
     channels, pixels, x_batch, x_channel, x_pixel, out_batch, out_channel, out_pixel, stats_batch, group_size, eps,
-    IS_VARIANCE: tl.constexpr, X_LAST: tl.constexpr, OUT_LAST: tl.constexpr, UNIT: tl.constexpr,
+    IS_VARIANCE: tl.constexpr, X_LAST: tl.constexpr, OUT_LAST: tl.constexpr, SILU: tl.constexpr, UNIT: tl.constexpr,
 ):  # fmt: skip
     """One tile. Each plane's size and start are multiples of UNIT."""
     if not X_LAST:
@@ -53,6 +61,8 @@ def _scale_and_shift(
         y = (y - tl.load(mean + at, c < channels).to(tl.float32)) * scale
     if bias is not None:
         y += tl.load(bias + c, c < channels).to(tl.float32)
+    if SILU:
+        y = fast_silu(y)
     tl.store(out + n * out_batch + c * out_channel + p * out_pixel, y.to(out.dtype.element_ty), inside)
 
 
@@ -82,7 +92,7 @@ def _channelwise(
     x, mean, spread, weight, bias, out,
     channels, pixels, x_batch, x_channel, x_pixel, out_batch, out_channel, out_pixel, stats_batch, group_size, eps,
     in_vectors, IS_VARIANCE: tl.constexpr, X_LAST: tl.constexpr, OUT_LAST: tl.constexpr, UNIT: tl.constexpr,
-    BC: tl.constexpr, BP: tl.constexpr, RUN: tl.constexpr, INDEX: tl.constexpr,
+    SILU: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, RUN: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(INDEX)
     if UNIT == 1 or in_vectors:
@@ -92,13 +102,13 @@ def _channelwise(
             image, rows, columns = _runs(program, channels, pixels, BC * BP // RUN, RUN)
         _scale_and_shift(
             x, mean, spread, weight, bias, out, image, rows, columns, channels, pixels, x_batch, x_channel, x_pixel,
-            out_batch, out_channel, out_pixel, stats_batch, group_size, eps, IS_VARIANCE, X_LAST, OUT_LAST, UNIT,
+            out_batch, out_channel, out_pixel, stats_batch, group_size, eps, IS_VARIANCE, X_LAST, OUT_LAST, SILU, UNIT,
         )  # fmt: skip
     else:
         n, c, p = _block(program, channels, pixels, X_LAST, BC, BP)
         _scale_and_shift(
             x, mean, spread, weight, bias, out, n, c, p, channels, pixels, x_batch, x_channel, x_pixel,
-            out_batch, out_channel, out_pixel, stats_batch, group_size, eps, IS_VARIANCE, X_LAST, OUT_LAST, 1,
+            out_batch, out_channel, out_pixel, stats_batch, group_size, eps, IS_VARIANCE, X_LAST, OUT_LAST, SILU, 1,
         )  # fmt: skip
 
 
@@ -158,6 +168,7 @@ def launch(
     eps: float | None = None,
     elements: int | None = None,
     is_weight: bool = False,
+    silu: bool = False,
 ) -> Launch:
     """Takes (x, mean, spread, weight, bias, out). `stats` are [batch, groups] with a reciprocal deviation as the
     spread; or, given `eps`, [channels] with a variance."""
@@ -175,7 +186,7 @@ def launch(
         **free(pixels=source.pixels, stats_batch=groups if eps is None else 0),
         group_size=Free(source.channels // groups) if eps is None else 1, eps=eps or 0.0, IS_VARIANCE=eps is not None,
         in_vectors=aligned, UNIT=1 if all(last) or is_weight else VECTOR.value,
-        X_LAST=last[0], OUT_LAST=last[1], BC=tile_channels, BP=tile_pixels, RUN=_RUN,
+        X_LAST=last[0], OUT_LAST=last[1], SILU=silu, BC=tile_channels, BP=tile_pixels, RUN=_RUN,
     )  # fmt: skip
 
 

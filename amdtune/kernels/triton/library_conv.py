@@ -7,7 +7,7 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import channelwise
-from amdtune.kernels.triton.conv import Conv, staging
+from amdtune.kernels.triton.conv_call import Conv, staging
 from amdtune.kernels.views import allocator, channels_last, same_strides
 from amdtune.ops.spec import TensorSpec
 

@@ -20,27 +20,29 @@ _PLANES_PER_TILE = 4  # they share the arithmetic of positions, which is otherwi
 
 
 @triton.jit
-def _source(position, before, size):
-    """The nearest position in the input, and whether it lies inside."""
+def _source(position, before, size, MODE: tl.constexpr):
+    """The nearest position in the input, or the mirrored one, and whether it lies inside."""
     at = position - before
+    if MODE == "reflect":
+        at = tl.minimum(tl.abs(at), 2 * (size - 1) - at)
     return tl.minimum(tl.maximum(at, 0), size - 1), (at >= 0) & (at < size)
 
 
 @triton.jit
-def _filled(values, inside, fill, REPLICATE: tl.constexpr):
-    if not REPLICATE:
+def _filled(values, inside, fill, MODE: tl.constexpr):
+    if MODE == "constant":
         values = tl.where(inside, values.to(tl.float32), fill).to(values.dtype)
     return values
 
 
 @triton.jit
-def _divide(n, multiplier, shift):
-    """By the divisor that `_reciprocal` was given. A real division by a variable would be the bottleneck."""
+def quotient(n, multiplier, shift):
+    """By the divisor that `reciprocal` was given. A real division by a variable would be the bottleneck."""
     n = n.to(tl.uint32)
     return ((tl.umulhi(n, multiplier.to(tl.uint32)) + n) >> shift.to(tl.uint32)).to(tl.int32)
 
 
-def _reciprocal(divisor: int) -> dict[str, Any]:
+def reciprocal(divisor: int) -> dict[str, Any]:
     shift = (divisor - 1).bit_length()
     multiplier = (2**shift - divisor) * 2**32 // divisor + 1
     return free(multiplier=ctypes.c_int32(multiplier).value, shift=shift)
@@ -52,7 +54,7 @@ def _resample(
     channels, depth, height, width, out_depth, row_length, multiplier, shift, area, front, top, left,
     x_batch, x_channel, x_depth, x_height, x_width, fill, copies_frames,
     DEEPER: tl.constexpr, HIGHER: tl.constexpr, WIDER: tl.constexpr,
-    REPLICATE: tl.constexpr, CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
+    MODE: tl.constexpr, CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """One tile of one frame. Positions count the pixels of the result before each is repeated HIGHER x WIDER times."""
     program = tl.program_id(0).to(INDEX)
@@ -60,20 +62,20 @@ def _resample(
     p = (program % pixel_tiles).to(tl.int32) * BP + tl.arange(0, BP)[None, :]
     frame, plane = program // pixel_tiles % out_depth, program // pixel_tiles // out_depth
     n, c = plane // channel_tiles, plane % channel_tiles * BC + tl.arange(0, BC)[:, None]
-    d, in_depth = _source(frame // DEEPER, front, depth)
+    d, in_depth = _source(frame // DEEPER, front, depth, MODE)
     if not CHANNELS_LAST and HIGHER * WIDER == 1 and copies_frames:
         area = whole(area, VECTOR)
         in_frame = (p < area) & (c < channels)
         first = n * whole(x_batch, VECTOR) + d * whole(x_depth, VECTOR) + c * whole(x_channel, VECTOR)
-        copied = _filled(tl.load(x + first + p, in_frame), in_depth, fill, REPLICATE)
+        copied = _filled(tl.load(x + first + p, in_frame), in_depth, fill, MODE)
         tl.store(out + ((n * channels + c) * out_depth + frame) * area + p, copied, in_frame)
     else:
-        row = _divide(p, multiplier, shift)
-        h, in_height = _source(row, top, height)
-        w, in_width = _source(p - row * row_length, left, width)
+        row = quotient(p, multiplier, shift)
+        h, in_height = _source(row, top, height, MODE)
+        w, in_width = _source(p - row * row_length, left, width, MODE)
         inside = (p < area) & (c < channels)
         source = x + n * x_batch + d * x_depth + c * x_channel + (h.to(INDEX) * x_height + w.to(INDEX) * x_width)
-        values = _filled(tl.load(source, inside), in_depth & in_height & in_width, fill, REPLICATE)
+        values = _filled(tl.load(source, inside), in_depth & in_height & in_width, fill, MODE)
         repeat = tl.arange(0, WIDER)[None, None, :]
         for line in tl.static_range(HIGHER):
             pixel = p + (row * (HIGHER - 1) + line) * row_length
@@ -99,6 +101,7 @@ class Resample:
         x: TensorSpec,
         before: Sequence[int] = (),
         factors: Sequence[int] = (),
+        mode: str = "replicate",
         fill: float | None = None,
     ) -> None:
         batch, channels = x.shape[:2]
@@ -116,13 +119,13 @@ class Resample:
         self._launch = prepare(
             _resample, chip, streaming(chip, 16, elements),
             [batch * cdiv(channels, tile_channels) * out_size[0] * cdiv(area, tile_pixels)], [x, out],
-            channels=channels, **strides, **_reciprocal(row_length),
+            channels=channels, **strides, **reciprocal(row_length),
             copies_frames=Free(keeps_frames and in_vectors(area, *(strides[f"x_{dim}"] for dim in _OUTER))),
             **free(out_depth=out_size[0], row_length=row_length, area=area),
             **free(**dict(zip(("depth", "height", "width"), size, strict=True))),
             **free(**dict(zip(("front", "top", "left"), as_3d(before, 0), strict=True))),
             **dict(zip(("DEEPER", "HIGHER", "WIDER"), as_3d(factors, 1), strict=True)),
-            fill=fill or 0.0, REPLICATE=fill is None, CHANNELS_LAST=last, BC=tile_channels, BP=tile_pixels,
+            fill=fill or 0.0, MODE=mode, CHANNELS_LAST=last, BC=tile_channels, BP=tile_pixels,
         )  # fmt: skip
         self._new = allocator(out, chip.device)
 
@@ -134,7 +137,11 @@ class Resample:
 
 def pad(chip: Chip, schedule: Schedule, result: TensorSpec, *specs: Any) -> Resample:
     x, sides, mode, value = specs
-    return Resample(chip, schedule, result, x, before=sides[-2::-2], fill=None if mode == "replicate" else value or 0.0)
+    return Resample(chip, schedule, result, x, before=sides[-2::-2], mode=mode, fill=value)
+
+
+def reflect(chip: Chip, schedule: Schedule, result: TensorSpec, *specs: Any) -> Resample:
+    return pad(chip, schedule, result, *specs, "reflect", None)
 
 
 def upsample(chip: Chip, schedule: Schedule, result: TensorSpec, x: TensorSpec, *_: Any) -> Resample:

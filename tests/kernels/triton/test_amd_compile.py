@@ -40,6 +40,15 @@ def model_calls(t):
     yield Case("conv2d", "vae", (image, spec(t, 256, 256, 3, 3), vector, (1, 1), (1, 1), (1, 1), 1))
     yield Case("conv3d", "vae", (video, spec(t, 128, 128, 3, 3, 3), None, (1, 1, 1), (0, 0, 0), (1, 1, 1), 1))
     yield Case("conv2d", "depthwise", (image, spec(t, 256, 1, 7, 7), vector, (1, 1), (3, 3), (1, 1), 256))
+    cubes, ones = channels_last(spec(t, 128, 128, 3, 3, 3)), (1, 1, 1)
+    plain, out = (video, cubes, spec(t, 128), ones, ones, ones, 1), channels_last(spec(t, 1, 128, 17, 260, 260))
+    yield Case("fused_conv", "upsampled", (*plain, (0, 1, 1), "replicate", (2, 2, 2), out))
+    for name, channels, filters in [("first", 3, 128), ("last", 128, 3)] * FULL_SWEEP:
+        x, weight = (channels_last(spec(t, *shape)) for shape in [(1, channels, 512, 512), (filters, channels, 3, 3)])
+        yield Case("conv2d", name, (x, weight, None, (1, 1), (1, 1), (1, 1), 1))
+    yield Case("group_norm_silu", "vae", (video, 32, None, None, 1e-6))
+    yield Case("channel_rms_norm_silu", "vae", (video, spec(t, 128), None, 1e-12))
+    yield Case("interpolate", "planar", (image, (512, 512), None, "nearest", None, None, False))
     for heads, size, causal in [(16, 64, True), (16, 128, False), (1, 512, False)]:
         operand = spec(t, 1, heads, 4096, size)
         yield Case("scaled_dot_product_attention", f"head{size}", (*[operand] * 3, None, 0.0, causal, None, False))
@@ -80,6 +89,8 @@ def compiled(chip, monkeypatch):
     def compile_case(case):
         dtype = "bfloat16" if OPS[case.op].takes_fp8 else case.specs[0].dtype
         result = TensorSpec.contiguous(OPS[case.op].result_shape(*case.specs), dtype)
+        if case.op in ("fused_conv", "group_norm_silu", "channel_rms_norm_silu") and case.specs[0].strides[1] == 1:
+            result = channels_last(result)
         accepting = [c for c in offers.candidates(case.op, case.specs, chip) if c.raced and not c.refusal(case.specs)]
         assert accepting
         first_of_each = {re.sub(r"_\d.*", "", c.name): c for c in reversed(accepting)}

@@ -73,6 +73,9 @@ def image_calls(layout, batch, height, width):
     yield conv(image(128, scale=8), 3, 3)
     yield conv(image(96, batch + 2), 96, 3)
     yield conv(image(256), 256, 7, groups=256)
+    for factor in (1, 2):
+        yield "fused_conv", (*conv(image(128), 128, 3)[1], (1, 1), "replicate", (factor,) * 2, image(128, scale=factor))
+    yield "channel_rms_norm_silu", (image(96, batch + 2), spec(T, 96), None, 1e-12)
     for channels in (128, 320):
         vector = spec(T, channels)
         yield "group_norm", (image(channels), 32, vector, vector, 1e-6)
@@ -85,6 +88,7 @@ def image_calls(layout, batch, height, width):
     yield "pad", (image(128, batch + 2), (1, 1, 1, 1, 2, 0), "replicate", None)
     yield "pad", (image(12), (0, 1, 0, 1), "constant", None)
     yield "interpolate", (image(512), (2 * height, 2 * width), None, "nearest", None, None, False)
+    yield "upsample_bilinear", (image(64), (height // 2 * 4, width // 2 * 4), False, None, None)
     for tokens in (spec(T, batch, pixels, 640), spec(T, batch, pixels, 640, order=(0, 2, 1))):
         yield "linear", (tokens, spec(T, 640, 640), spec(T, 640))
     yield "linear", (spec(T, batch, height, 2048), spec(T, 640, 2048), None)
