@@ -12,6 +12,17 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def on_the_gpu_if_any(monkeypatch):
+    """`torch.randn` and new modules go there. A default device would be a function mode, which Dynamo traces."""
+    if torch.cuda.is_available():
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    yield
+    if torch.cuda.is_available():
+        torch.set_default_tensor_type(torch.FloatTensor)
+
+
 @pytest.fixture(name="graphs")
 def without_inductor(monkeypatch):
     """AOTAutograd traces each graph as for Inductor, and it then runs eagerly. This lists the graphs."""

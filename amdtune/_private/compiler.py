@@ -16,22 +16,28 @@ __all__ = [
     "PrivateEntry",
     "compile_alone",
     "compile_with_inductor",
+    "constant_of",
     "copy_of_graph",
     "emit",
     "failure_of_backend",
     "inductor_settings",
+    "is_always",
     "is_plain_example",
+    "memory_of",
     "missing_compiler",
     "names_in",
     "needs_gradients",
     "outside_the_compiler",
+    "traced_pad",
     "tracing_only_while",
     "value_of",
     "with_example_sizes",
+    "writes_to",
     "written_inputs",
 ]
 
 _torch: Any = torch
+traced_pad = _torch._C._nn.pad  # what Dynamo's graph has for `F.pad`
 
 
 def compile_with_inductor(
@@ -134,6 +140,27 @@ def tracing_only_while(may_go_on: Callable[[], bool], error: type[Exception]) ->
         tracer.create_node = create_node
 
 
+@contextlib.contextmanager
+def _comparing_tensors_with_strings() -> Iterator[None]:
+    """They are never equal, but the Dynamo of torch 2.11 ends its graph there. Wan's VAE marks its cache with one."""
+    from torch._dynamo.variables import ConstantVariable, TensorVariable
+
+    tensor: Any = TensorVariable
+    call_method = tensor.call_method
+
+    def compare_first(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        is_with_constant = name == "__eq__" and self.class_type is Tensor and args[0].is_python_constant()
+        if is_with_constant and type(args[0].as_python_constant()) is str:
+            return ConstantVariable.create(False)
+        return call_method(self, tx, name, args, kwargs)
+
+    tensor.call_method = compare_first
+    try:
+        yield
+    finally:
+        tensor.call_method = call_method
+
+
 class PrivateEntry:
     """A way into Dynamo that shares nothing with the program's own use of it.
 
@@ -159,6 +186,7 @@ class PrivateEntry:
         with (
             _torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, suppress_errors=False),
             _torch.fx.experimental._config.patch(use_duck_shape=False),  # or code for a square image needs squares
+            _comparing_tensors_with_strings(),
         ):
             compiled = torch.compile(self._function, backend=self._backend, fullgraph=True, dynamic=self._dynamic)
             return compiled(self._device, function, args, kwargs)
@@ -191,6 +219,31 @@ def with_example_sizes(value: Tensor) -> Tensor:
 
 def _hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def constant_of(arg: Any) -> float | None:
+    """The number that a node's argument is. With dynamic shapes a model's floats are symbols, and this guards one."""
+    value = value_of(arg) if isinstance(arg, fx.Node) else arg
+    if isinstance(value, torch.SymFloat) and value.node.has_hint() and arg.target == "item":
+        return float(value)
+    return value if type(value) in (int, float) else None
+
+
+def is_always(claim: Any) -> bool:
+    """Of symbolic sizes. Asking adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(claim)
+
+
+def memory_of(value: Tensor) -> int:
+    """The same for all the views of one example."""
+    return int(value.untyped_storage()._cdata)
+
+
+def writes_to(value: Tensor) -> int:
+    """How often the whole graph changes an example, through any view. One made in inference mode does not tell."""
+    return 2**31 if value.is_inference() else value._version
 
 
 def emit(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:

@@ -1,14 +1,16 @@
 """Finding the tunable calls in a graph, and putting sites in the place of those that are worth one."""
 
-import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from amdtune import _private
 from amdtune._private import aten, emit, value_of
+from amdtune.inductor.fusions import Fusion, fusions_in
+from amdtune.inductor.layouts import CHANNELS_LAST, Layouts, order_of
+from amdtune.inductor.nodes import Examples, function_of, is_identity, is_in_place, is_pointwise, is_tensor, verb_of
 from amdtune.inductor.sites import SERVE, Site, name_of
 from amdtune.inductor.worth import ELEMENTWISE, GENERATED, Judge
 from amdtune.intercept import switch
@@ -19,12 +21,11 @@ from amdtune.ops.attention import ATTENTION
 from amdtune.ops.base import switched, switches_of
 from amdtune.ops.conv import CONVS
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
+from amdtune.ops.fused_conv import FUSED_CONV
 from amdtune.ops.spec import describe_arg
 
 # After one of these, a node's example does not tell all about its call.
 _MISLEADING = {"as_strided_", "enter_dual_level", "resize_", "squeeze_", "t_", "transpose_", "unsqueeze_"}
-_IN_ATEN = {"iadd": "add", "imul": "mul", "isub": "sub", "itruediv": "div", "truediv": "div"}
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def add_sites(graph: fx.GraphModule, judge: Judge, owner: Owner | None = None) -> int:
@@ -35,24 +36,57 @@ def add_sites(graph: fx.GraphModule, judge: Judge, owner: Owner | None = None) -
         return _Rewrite(graph, judge, owner).run()
 
 
+class _Plan(NamedTuple):
+    """A site that could give a node's result."""
+
+    site: Site
+    call: Call
+    device: torch.device
+    inputs: list[fx.Node]
+    turned: list[bool]  # which of them it takes in channels-last
+    cast: list[bool]  # and which in the result's dtype
+
+
 class _Rewrite:
     def __init__(self, graph: fx.GraphModule, judge: Judge, owner: Owner | None) -> None:
         self._graph, self._judge, self._owner = graph, judge, owner
         self._names = _private.names_in(graph)
-        self._restored: dict[fx.Node, fx.Node] = {}  # a result in stock's layout, and the site's own
+        self._layouts = Layouts()
+        self._replaced: dict[fx.Node, fx.Node | None] = {}
         self._sites = 0
 
     def run(self) -> int:
-        for node in [] if self._names & _MISLEADING else list(self._graph.graph.nodes):
+        if self._names & _MISLEADING:
+            return 0
+        for fusion in list(fusions_in(self._graph.graph)):
+            self._fuse(fusion)
+        for node in list(self._graph.graph.nodes):
             if node.target is aten.convolution_backward.default:
                 self._conv_backward(node)
-            elif (func := _function_of(node)) and (site := self._site_for(node, func, node.args, node.kwargs)):
+            elif (func := function_of(node)) and (site := self._site_for(node, func, node.args, node.kwargs)):
                 self._replace(node, site)
-        for restored in self._restored:
-            if not restored.users:
-                self._graph.graph.erase_node(restored)
+        self._layouts.link()
         self._graph.recompile()
         return self._sites
+
+    def _fuse(self, fusion: Fusion) -> None:
+        op, args, anchor, nodes, spared = fusion
+        if any(node in self._replaced for node in nodes):
+            return
+        args = tuple(self._replaced.get(arg, arg) if isinstance(arg, fx.Node) else arg for arg in args)
+        apart = self._plan(anchor, function_of(anchor), anchor.args, anchor.kwargs)
+        if not (apart and (plan := self._plan(nodes[-1], op.stock, args, {}, like=anchor))):
+            return
+        traffic = sum(_private.with_example_sizes(value_of(node)).nbytes for node in spared)
+        broken = _broken_fusions(nodes[-1], args[0], plan.call)
+        if not self._judge.wants_a_fusion(plan.call, apart.call, plan.device, broken, traffic):
+            return
+        site = self._emit(nodes[-1], plan, sum(map(is_in_place, nodes)))
+        self._replace(nodes[-1], site)
+        for node in reversed(nodes[:-1]):
+            if not node.users:  # else it is asked for a size, and Inductor drops it
+                self._graph.graph.erase_node(node)
+        self._replaced |= dict.fromkeys(nodes) | {nodes[-1]: site}
 
     def _replace(self, node: fx.Node, by: fx.Node) -> None:
         node.replace_all_uses_with(by)
@@ -81,43 +115,45 @@ class _Rewrite:
 
     def _site_for(self, node: fx.Node, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> fx.Node | None:
         """A node that gives this one's result through a site, if that is possible and worth it."""
-        inputs: list[fx.Node] = []
-        fx.node.map_arg((tuple(args), kwargs), inputs.append)
-        values = [value_of(each) for each in (node, *inputs)]
-        if inputs != [each for each in (*args, *kwargs.values()) if isinstance(each, fx.Node)]:
-            return None  # there is one inside a list
-        if not all(map(_private.is_plain_example, values)) or values[0].requires_grad:
+        plan = self._plan(node, func, args, kwargs)
+        if plan and self._judge.wants_a_site(plan.call, plan.device, _broken_fusions(node, plan.inputs[0], plan.call)):
+            return self._emit(node, plan)
+        return None
+
+    def _plan(
+        self, node: fx.Node, func: Any, args: Sequence[Any], kwargs: dict[str, Any], like: fx.Node | None = None
+    ) -> _Plan | None:
+        """Stock gives the call's result the layout of `like`, by default the node's."""
+        if not (is_tensor(node) and (examples := Examples.of(func, args, kwargs))) or value_of(node).requires_grad:
             return None
-        if any(value.device != values[0].device for value in values):
-            return None
-        device, (result, *tensors) = values[0].device, map(_private.with_example_sizes, values)
-        site = Site(func, tuple(map(_blanked, args)), {name: _blanked(each) for name, each in kwargs.items()})
-        if (bound := self._bind(site, tensors)) is None:
+        (site, inputs, tensors), device = examples, value_of(node).device
+        if any(value_of(each).device != device for each in inputs) or (bound := self._bind(site, tensors)) is None:
             return None
 
         op, may_flow = bound.op, self._judge.policy.keep_strides is False
+        result = _private.with_example_sizes(value_of(like or node)).to(value_of(node).dtype)
         layout = self._layout_for(bound, tensors[0], result) if may_flow else None
+        images = [tensors[0], *([bound.args[-1]] if op is FUSED_CONV else [])] if layout else []
+        turned = [any(each is image for image in images) and each.ndim == result.ndim for each in tensors]
         cast = [_is_cast(bound, tensor, result) for tensor in tensors]
         tensors = [each.to(result.dtype) if is_cast else each for each, is_cast in zip(tensors, cast, strict=True)]
         if layout:
-            tensors[0], result = (each.contiguous(memory_format=layout) for each in (tensors[0], result))
+            result = result.contiguous(memory_format=layout)
+            tensors = [
+                t.contiguous(memory_format=layout) if turn else t for t, turn in zip(tensors, turned, strict=True)
+            ]
         call = _describe(op, bind(SPELLINGS[func], *site.arguments(tensors)).args, device, may_flow)
-        if obstacle_to(call) or not self._judge.wants_a_site(call, device, _broken_fusions(node, inputs[0], call)):
-            return None
+        plan = _Plan(site._replace(order=order_of(result)), call, device, inputs, turned, cast)
+        return None if obstacle_to(call) else plan
 
-        if layout:
-            is_ours = inputs[0] in self._restored and len(inputs[0].users) == 1  # another user may write to it
-            turned = self._restored[inputs[0]] if is_ours else None
-            inputs[0] = turned or emit(node, aten.clone.default, inputs[0], memory_format=layout)
-        for place in (place for place, is_cast in enumerate(cast) if is_cast):
-            inputs[place] = emit(node, aten.to.dtype, inputs[place], result.dtype)
-        name = name_of(site._replace(order=_order_of(result)), op.name, self._owner)
-        served = emit(node, SERVE, inputs, name)
-        if layout is None:
-            return served
-        restored = emit(node, aten.clone.default, served, memory_format=torch.contiguous_format)
-        self._restored[restored] = served
-        return restored
+    def _emit(self, node: fx.Node, plan: _Plan, own_writes: int = 0) -> fx.Node:
+        """`own_writes` counts the in-place ops among those that the site replaces."""
+        inputs = []
+        for each, is_turned, is_cast in zip(plan.inputs, plan.turned, plan.cast, strict=True):
+            each = self._layouts.turned(node, each) if is_turned else each
+            inputs.append(emit(node, aten.to.dtype, each, value_of(node).dtype) if is_cast else each)
+        served = emit(node, SERVE, inputs, name_of(plan.site, plan.call.op, self._owner))
+        return self._layouts.restored(node, served, _private.writes_to(value_of(node)) > own_writes)
 
     def _bind(self, site: Site, tensors: list[Tensor]) -> Bound | None:
         try:
@@ -132,24 +168,12 @@ class _Rewrite:
 
         The code around the site sees stock's layout. Inductor folds both changes into the neighbouring kernels.
         """
-        layout = _CHANNELS_LAST.get(first.ndim)
-        if not (layout and bound.args[0] is first and first.ndim == result.ndim and result.is_contiguous()):
+        layout = CHANNELS_LAST.get(first.ndim)
+        if not (layout and bound.args[0] is first and first.ndim == result.ndim and TensorSpec.of(result).is_dense):
             return None
         has_images = any(name.startswith("conv") for name in self._names)
         flows = bound.op.flows_channels_last(first.contiguous(memory_format=layout), *bound.args[1:])
         return layout if has_images and flows else None
-
-
-def _function_of(node: fx.Node) -> Any:
-    """The spelling that a node calls, if it has just one result."""
-    func: Any = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
-    func = torch.matmul if func is operator.matmul else func
-    spelling = SPELLINGS.get(func) if node.op.startswith("call_") else None
-    return func if spelling and spelling.inside is None else None
-
-
-def _blanked(arg: Any) -> Any:
-    return ... if isinstance(arg, fx.Node) else tuple(arg) if isinstance(arg, list) else arg
 
 
 def _is_cast(bound: Bound, tensor: Tensor, result: Tensor) -> bool:
@@ -168,10 +192,6 @@ def _describe(op: Op, args: Args, device: torch.device, may_flow: bool) -> Call:
     )
 
 
-def _order_of(tensor: Tensor) -> tuple[int, ...]:
-    return () if tensor.is_contiguous() else tuple(TensorSpec.of(tensor).order)
-
-
 def _broken_fusions(node: fx.Node, input: fx.Node, call: Call) -> int:
     """How many pointwise neighbours Inductor would have run in one kernel with a part of this call."""
     after = len(node.users) == 1 and _is_pointwise(next(iter(node.users)))
@@ -181,9 +201,4 @@ def _broken_fusions(node: fx.Node, input: fx.Node, call: Call) -> int:
 
 
 def _is_pointwise(node: fx.Node) -> bool:
-    if not node.op.startswith("call_"):
-        return False
-    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0].rstrip("_")
-    packet = getattr(aten, _IN_ATEN.get(name, name), None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
-    return name in ELEMENTWISE or any(torch.Tag.pointwise in overload.tags for overload in overloads)
+    return not is_identity(node) and (verb_of(node) in ELEMENTWISE or is_pointwise(node))

@@ -60,7 +60,8 @@ def _in_words(policy: Policy) -> str:
 
 
 def stay_of(owner: Owner) -> Stay:
-    return Stay(owner, enclosing(), intercepts=False, channels_last=owner.policy.keep_strides is False)
+    flows, is_replayed = owner.policy.keep_strides is False, bool(owner.policy.graph)
+    return Stay(owner, enclosing(), intercepts=False, channels_last=flows, graph=is_replayed)
 
 
 def server_for(stay: Stay) -> Server:

@@ -15,6 +15,7 @@ from amdtune import _private
 from amdtune.backends.failures import explain
 from amdtune.cache import Place, Verdict, line_at, place_of
 from amdtune.cache.families import families_of
+from amdtune.cache.recorder import recorder_for
 from amdtune.choice import Choice, beats_stock, choose, is_miss
 from amdtune.intercept.stay import outside_scopes
 from amdtune.ops import OPS, Call, TensorSpec, stock_of
@@ -30,7 +31,9 @@ from amdtune.tuning.waiting import Waiting
 logger = logging.getLogger("amdtune")
 
 # Inductor writes its own kernels for these. For the other ops it calls the library that stock calls.
-REDUCTIONS = frozenset({"group_norm", "instance_norm", "layer_norm", "normalize", "rms_norm"})
+REDUCTIONS = frozenset(
+    {"channel_rms_norm_silu", "group_norm", "group_norm_silu", "instance_norm", "layer_norm", "normalize", "rms_norm"}
+)
 ELEMENTWISE = frozenset({"batch_norm", "gelu", "interpolate", "pad", "reflection_pad", "silu", "upsample_bilinear"})
 GENERATED = REDUCTIONS | ELEMENTWISE
 
@@ -45,20 +48,42 @@ class Judge:
     def __init__(self, policy: Policy, budget: Budget) -> None:
         self.policy, self._budget = policy, budget
         self._choices: dict[tuple[Call, torch.device], Choice] = {}
+        self._fused_by_inductor: dict[Call, float] = {}  # a norm, and the seconds that it takes with its neighbours
         self.seconds = 0.0  # that it has spent measuring
         self.policy.results.refresh()
 
     def wants_a_site(self, call: Call, device: torch.device, broken_fusions: int) -> bool:
         if broken_fusions and call.op in ELEMENTWISE and not self.policy.skips_stock(call.op):
             return False  # inside its neighbour's kernel it costs next to nothing
-        if (choice := self._choices.get((call, device))) is None:
-            choice = self._choices[call, device] = self._choose(call, device)
+        choice = self._choice(call, device)
         if choice.wants_tuning:  # a site records it, raises, or takes up its winner when that comes
             is_awaited = self.policy.on_miss == "later" and call.op not in GENERATED
             return is_awaited or self.policy.on_miss in ("record", "error")
         if choice.avoids_stock or not choice.replaces_stock:
             return choice.avoids_stock
         return self._beats_inductor(choice, device, broken_fusions)
+
+    def wants_a_fusion(self, call: Call, apart: Call, device: torch.device, broken_fusions: int, spared: int) -> bool:
+        """`apart` is its convolution or norm alone, and `spared` the bytes that it keeps from going through memory."""
+        if self.policy.skips_stock(apart.op) and not self.policy.skips_stock(call.op):
+            return False  # its race would run that op's stock
+        choice = self._choice(call, device)
+        if choice.wants_tuning and self.policy.on_miss == "record":
+            recorder_for(self.policy.results).count(line_at(place_of(call, device), call))
+        if not (choice.winner and choice.winner.time and choice.replaces_stock):
+            return False
+        if call.op not in GENERATED and (rival := self._choice(apart, device).winner) and rival.time:
+            with self._measuring():
+                if rival.time + spared * seconds_to_copy_a_byte(device) < choice.winner.time:
+                    return False
+        if call.op in GENERATED and not choice.avoids_stock and (seconds := self._inductor_seconds(choice, device)):
+            self._fused_by_inductor[apart] = seconds
+        return choice.avoids_stock or self._beats_inductor(choice, device, broken_fusions)
+
+    def _choice(self, call: Call, device: torch.device) -> Choice:
+        if (choice := self._choices.get((call, device))) is None:
+            choice = self._choices[call, device] = self._choose(call, device)
+        return choice
 
     def _choose(self, call: Call, device: torch.device) -> Choice:
         policy = self.policy
@@ -88,8 +113,12 @@ class Judge:
         at_a_site = replace(winner, time=seconds, host_time=host_time)
         if call.op not in GENERATED:
             return beats_stock(at_a_site)
-        ratio = self._inductor_against_stock(call, device)
-        return ratio is not None and beats_stock(replace(at_a_site, stock_time=winner.stock_time * ratio))
+        theirs = self._fused_by_inductor.get(call) or self._inductor_seconds(choice, device)
+        return beats_stock(replace(at_a_site, stock_time=theirs))
+
+    def _inductor_seconds(self, choice: Choice, device: torch.device) -> float | None:
+        ratio = self._inductor_against_stock(choice.call, device)
+        return ratio * choice.winner.stock_time if ratio and choice.winner and choice.winner.stock_time else None
 
     def _inductor_against_stock(self, call: Call, device: torch.device) -> float | None:
         """The ratio of their times. A call borrows it from where it borrows its trials."""

@@ -19,7 +19,8 @@ def backend(
     graph: fx.GraphModule, inputs: Sequence[Any], options: Settings | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """Inductor, with each tunable op going to its winner where that is faster. `options` are policy keywords."""
-    scope, settings = _scope_for(parse_policy(options or {})), _private.inductor_settings(mode)
+    settings = _private.inductor_settings(mode)
+    scope = _scope_for(parse_policy(options or {}), is_replayed=bool(settings.get("triton.cudagraphs")))
     if scope.policy.keep_strides is False:
         settings["force_layout_optimization"] = True
     add_sites = functools.partial(_add_sites, scope)
@@ -35,11 +36,11 @@ def backend(
 
 
 @functools.cache
-def _scope_for(policy: Policy) -> Scope:
-    """All the graphs of a model share one budget."""
+def _scope_for(policy: Policy, is_replayed: bool) -> Scope:
+    """All the graphs of a model share one budget. Where Inductor replays them, only the device's time counts."""
     if policy.graph or policy.compile:
         raise ValueError("`graph` and `compile` are for decorators: leave them out of torch.compile's `options`")
-    return Scope(policy)
+    return Scope(policy._replace(graph=True) if is_replayed else policy)
 
 
 def _add_sites(scope: Scope, graph: fx.GraphModule) -> bool:

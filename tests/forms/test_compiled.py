@@ -87,6 +87,14 @@ def test_the_whole_model_races_its_blocks(graphs, seconds, form):
     assert amdtune.report(model).time_tuning > 0
 
 
+def test_a_tensor_may_be_compared_with_a_string(graphs):
+    def function(x):
+        return [x * 2 if entry == "empty" else x * 3 if entry != "full" else x for entry in (x, "empty", "full")]
+
+    torch.testing.assert_close(settle(ours := tuned(function), x), [x * 3, x * 2, x])
+    assert verdict(ours).form == "compile"
+
+
 def test_nothing_compiles_unless_asked(graphs):
     settle(model := tuned(stack(), compile=None), x)
     assert (verdict(model).form, graphs) == ("stock", [])

@@ -14,10 +14,11 @@ import amdtune
 from amdtune import _private
 from amdtune.inductor import worth
 from amdtune.integrations.inductor import backend
-from tests.compiling import fresh_dynamo, sites_in, without_inductor  # noqa: F401
+from tests.compiling import fresh_dynamo, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
 from tests.fakes import ROOT, STOCK_SECONDS, calls_in, run_python
 
-x, w = torch.randn(32, 8), torch.randn(6, 8)
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+x, w = torch.randn(32, 8, device=DEVICE), torch.randn(6, 8, device=DEVICE)
 
 
 def compiled(function, dynamic=None, **options):
@@ -36,6 +37,15 @@ def test_only_a_winner_gets_a_site(fakes, graphs, cost, sites):
     torch.testing.assert_close(function(x), linear(x))
     assert sites_in(graphs) == sites
     assert calls_in(fake, lambda: function(x)) == len(sites)
+
+
+@pytest.mark.parametrize(("mode", "sites"), [("default", []), ("reduce-overhead", ["linear"])])
+def test_the_host_s_time_does_not_count_where_inductor_replays(fakes, graphs, mode, sites):
+    fake = fakes.add(cost=0.01, host=2)
+    with amdtune.tuned(backends=["fake"]):
+        function = torch.compile(linear, backend=backend, mode=mode)
+        function(x)
+        assert (sites_in(graphs), calls_in(fake, lambda: function(x))) == (sites, len(sites))
 
 
 def test_it_shares_its_results_with_scopes(fakes, graphs):
@@ -116,7 +126,7 @@ def test_one_graph_serves_every_size(fakes, graphs):
 
 def test_autocast_s_casts_are_kept(fakes, graphs):
     fake, function = fakes.add(), compiled(linear)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         assert torch.equal(function(x), linear(x))
         assert calls_in(fake, lambda: function(x)) == 1
 
@@ -244,13 +254,33 @@ def test_inductor_trains_with_sites(fakes):
 
 def test_inductor_fuses_around_sites_at_every_size(fakes, caplog):
     conv, norm = fakes.add("conv2d"), fakes.add("group_norm", cost=0.1)
-    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.GroupNorm(2, 4), nn.SiLU()).requires_grad_(False)
+    layer = nn.Conv2d(4, 4, 3).requires_grad_(False)
+
+    def model(x):  # torch 2.11 cannot trace `nn.GroupNorm` with both `dynamic` and `fullgraph`
+        return F.silu(F.group_norm(layer(x), 2, eps=1e-5))
+
     function = compiled(model, dynamic=True, keep_strides=False)
     for size in [(9, 11), (12, 10)]:
         image = torch.randn(2, 4, *size)
         torch.testing.assert_close(function(image), model(image), check_stride=True)
         assert (calls_in(conv, lambda: function(image)), calls_in(norm, lambda: function(image))) == (1, 1)  # noqa: B023
     assert "could not" not in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_runs_our_fused_kernels(mode):
+    def block(x):
+        x = x + F.conv2d(F.silu(F.group_norm(x, 32)), filters, padding=1)
+        return F.conv2d(F.interpolate(x, scale_factor=2), filters, padding=1)
+
+    filters = torch.randn(128, 128, 3, 3, dtype=torch.float16) / 34
+    given = {"mode": mode} if mode != "default" else {"options": {"backends": ["triton"], "keep_strides": False}}
+    function = torch.compile(block, backend=backend, fullgraph=True, **given)
+    for _ in range(4):
+        image = torch.randn(2, 128, 256, 256, dtype=torch.float16)
+        torch.testing.assert_close(function(image), block(image), atol=2e-2, rtol=0, check_stride=True)
+    assert ("fused_conv", "triton") in [(row.op, row.backend) for row in amdtune.report().rows]
 
 
 def test_torch_finds_it_with_no_import(tmp_path):
