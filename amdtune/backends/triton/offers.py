@@ -5,17 +5,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 import triton
 
-from amdtune import _private
 from amdtune.backends.candidate import Candidate, Kernel
 from amdtune.backends.own_kernels import specs_of, supports_unless
 from amdtune.backends.source_version import source_version
-from amdtune.backends.subpixel import why_not_subpixel
-from amdtune.backends.torch import dnn
-from amdtune.backends.triton import adapters, gradients, restated
-from amdtune.backends.triton.offer import Offer
+from amdtune.backends.triton import adapters, convolutions, restated
+from amdtune.backends.triton.offer import Offer, reduced_fp32
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import (
     activation,
@@ -25,12 +21,8 @@ from amdtune.kernels.triton import (
     channel_norm,
     channel_rms_norm,
     channelwise,
-    conv,
-    conv_taps,
-    depthwise,
     gemm,
     grouped,
-    library_conv,
     norm_backward,
     normalize,
     resample,
@@ -38,11 +30,8 @@ from amdtune.kernels.triton import (
     token_norm,
     upsample,
 )
-from amdtune.kernels.triton.conv_call import Conv
-from amdtune.kernels.triton.launch import Schedule, most_promising
-from amdtune.kernels.views import as_planes, is_vector
+from amdtune.kernels.triton.launch import Schedule
 from amdtune.ops import Args, TensorSpec
-from amdtune.ops.conv_transpose import TRANSPOSED, Transposed
 from amdtune.ops.switches import SDP_KERNELS
 
 
@@ -65,16 +54,12 @@ def candidates(op: str, args: Args, chip: Chip) -> Iterator[Candidate]:
             yield Candidate("triton", name, version, partial(build, schedule), supports, compiles, raced=is_raced)
 
 
-def _reduced_fp32(spec: TensorSpec, op: str) -> bool:
-    return spec.dtype == "float32" and _private.reduced_fp32("cuda", op)
-
-
 def _transposed(spec: TensorSpec) -> TensorSpec:
     return TensorSpec(spec.shape[::-1], spec.strides[::-1], spec.dtype, spec.offset)
 
 
 def _matmul(a: TensorSpec, b: TensorSpec, bias: TensorSpec | None) -> gemm.Product:
-    return gemm.Product.of(a, b, bias, _reduced_fp32(a, "matmul"))
+    return gemm.Product.of(a, b, bias, reduced_fp32(a, "matmul"))
 
 
 def _linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> gemm.Product:
@@ -100,27 +85,6 @@ def _product_offer(
         lambda chip, *specs: schedules(chip, product(*specs)),
         lambda chip, schedule, result, *specs: kernel(chip, schedule, result, product(*specs)),
         lambda chip, *specs: nearby(chip, product(*specs)),
-    )
-
-
-def _library_refusal(to_channels_last: bool, *specs: Any) -> str | None:
-    x, weight, bias = specs[:3]
-    if x.ndim != weight.ndim or not is_vector(bias):
-        return "the input has no batch dimension, or the bias has gaps"
-    if not to_channels_last:
-        return None if bias else "there is no bias"
-    if x.ndim == 3 or as_planes(x) is None or (x.strides[1] == 1 and weight.strides[1] == 1):
-        return "the operands are 1-D, have gaps, or are channels-last already"
-    return dnn.why_one_layout(torch.device("cuda"), x.ndim) or dnn.why_search(torch.device("cuda"))
-
-
-def _library_offer(name: str, to_channels_last: bool) -> Offer:
-    return Offer(
-        name,
-        [library_conv],
-        partial(_library_refusal, to_channels_last),
-        lambda *_: [None],
-        lambda chip, _, result, *specs: library_conv.LibraryConv(chip, result, Conv(*specs), to_channels_last),
     )
 
 
@@ -173,50 +137,6 @@ def _row_norm_offer(kernel: Callable[..., Kernel]) -> Offer:
     )
 
 
-def _implicit_gemm_offer(name: str, call: Callable[..., Conv], why_not: Callable[..., str | None]) -> Offer:
-    def schedules(chip: Chip, *specs: Any) -> list[Schedule]:
-        found = conv.schedules(chip, call(*specs))
-        return found if conv_taps.refusal(call(*specs)) else most_promising(chip, found[:1], 0)
-
-    return Offer(
-        name,
-        [conv],
-        lambda *specs: why_not(*specs) or conv.refusal(call(*specs)),
-        schedules,
-        lambda chip, schedule, result, *specs: conv.ImplicitGemm(
-            chip, schedule, result, call(*specs), _reduced_fp32(specs[0], "conv")
-        ),
-        lambda chip, *specs: conv.nearby_schedules(chip, call(*specs)),
-    )
-
-
-_TRANSPOSED_OFFER = _implicit_gemm_offer(
-    "subpixel_implicit_gemm", Conv.of_transposed, lambda *specs: why_not_subpixel(Transposed(*specs))
-)
-# Kernels, like their schedules, are in order of promise.
-_CONV_OFFERS = [
-    _implicit_gemm_offer("implicit_gemm", Conv, lambda *_: None),
-    Offer(
-        "taps_as_filters",
-        [conv_taps],
-        lambda *specs: conv_taps.refusal(Conv(*specs)),
-        lambda chip, *specs: conv.schedules(chip, conv_taps.inner(Conv(*specs)))[:1],
-        lambda chip, schedule, result, *specs: conv_taps.TapsAsFilters(
-            chip, schedule, result, Conv(*specs), _reduced_fp32(specs[0], "conv")
-        ),
-        lambda chip, *specs: conv.nearby_schedules(chip, conv_taps.inner(Conv(*specs))),
-    ),
-    Offer(
-        "depthwise",
-        [depthwise],
-        lambda *specs: Conv(*specs).refusal(),
-        lambda chip, *specs: depthwise.schedules(chip, Conv(*specs)),
-        lambda chip, schedule, result, *specs: depthwise.Depthwise(chip, schedule, result, Conv(*specs)),
-    ),
-    _library_offer("library_channels_last", to_channels_last=True),
-    _library_offer("library_then_bias", to_channels_last=False),
-]
-
 _OFFERS: dict[str, list[Offer]] = {
     **{
         op: [
@@ -230,9 +150,7 @@ _OFFERS: dict[str, list[Offer]] = {
         Offer("grouped", [grouped], grouped.refusal, grouped.schedules, grouped.Grouped, grouped.nearby_schedules)
     ],
     "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules)],
-    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _CONV_OFFERS),
-    "fused_conv": _CONV_OFFERS[:2],
-    **{op.name: [_TRANSPOSED_OFFER] for op in TRANSPOSED.values()},
+    **convolutions.OFFERS,
     "scaled_dot_product_attention": [
         Offer(
             "flash",
@@ -240,7 +158,7 @@ _OFFERS: dict[str, list[Offer]] = {
             _attention_refusal,
             lambda chip, *specs: attention.schedules(chip, attention.Problem(*specs)),
             lambda chip, schedule, result, *specs: attention.Attention(
-                chip, schedule, result, attention.Problem(*specs), _reduced_fp32(specs[0], "matmul")
+                chip, schedule, result, attention.Problem(*specs), reduced_fp32(specs[0], "matmul")
             ),
             lambda chip, *specs: attention.nearby_schedules(chip, attention.Problem(*specs)),
         )
@@ -308,8 +226,6 @@ _OFFERS["block_scaled_mm"] = [
     )
 ]
 _OFFERS["attention_lower_right"] = [restated.with_a_mask(_OFFERS["scaled_dot_product_attention"][0])]
-_OFFERS["conv_backward_input"] = [*map(restated.as_forward, _CONV_OFFERS[:2]), gradients.OF_INPUT]
-_OFFERS["conv_backward_weight"] = [gradients.OF_WEIGHT]
 _OFFERS["attention_training"] = [
     Offer(
         "flash",
@@ -317,7 +233,7 @@ _OFFERS["attention_training"] = [
         lambda *specs: _attention_refusal(*specs[:-1]) or ("it has few queries" if specs[0].shape[2] <= 16 else None),
         lambda chip, *specs: attention.schedules(chip, attention.Problem(*specs[:-1])),
         lambda chip, schedule, result, *specs: attention.AttentionInTraining(
-            chip, schedule, result, attention.Problem(*specs[:-1]), _reduced_fp32(specs[0], "matmul")
+            chip, schedule, result, attention.Problem(*specs[:-1]), reduced_fp32(specs[0], "matmul")
         ),
         lambda chip, *specs: attention.nearby_schedules(chip, attention.Problem(*specs[:-1])),
     )
