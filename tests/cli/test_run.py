@@ -124,7 +124,7 @@ def test_the_report_is_printed_once_when_the_program_is_terminated(python):
         time.sleep(200)
     """
     process = python(*RUN, "--report", "--on-miss", "stock", "script.py", script=script)
-    assert (process.returncode, process.stderr.count("silu_and_mul")) == (-signal.SIGTERM, 1), process.stderr
+    assert (process.returncode, process.stderr.count("Winners saved")) == (-signal.SIGTERM, 1), process.stderr
 
 
 def test_a_wrong_name_ends_the_program_where_it_imports_torch(python):

@@ -103,7 +103,7 @@ def test_batch_norm_serves_a_training_step(fakes, monkeypatch, however_small, wi
         results = train(torch.nn.BatchNorm2d(4))
     error = 1e-4 if dtype == torch.float32 else 3e-2
     torch.testing.assert_close(results, train(torch.nn.BatchNorm2d(4)), rtol=error, atol=error)
-    assert only_row(scope).backend == winner
+    assert [row.backend for row in scope.report().rows if row.op == "batch_norm_training"] == [winner]
 
 
 def test_compiled_code_keeps_the_changes(fakes, graphs):

@@ -100,7 +100,7 @@ def test_solutions_match_the_reference(library, case):
 
 
 @only_hipblaslt
-@pytest.mark.parametrize("case", cases("float8_e4m3fn", "float8_e5m2"), ids=str)
+@pytest.mark.parametrize("case", [c for c in cases("float8_e4m3fn", "float8_e5m2") if c.op == "scaled_mm"], ids=str)
 def test_fp8_scales_follow_the_swapped_operands(library, case, monkeypatch):
     op = amdtune.ops.OPS["scaled_mm"]  # a CPU's stock lacks some of these forms
     monkeypatch.setattr(op, "stock", lambda *args: op.reference(*args).to(args[6]))
