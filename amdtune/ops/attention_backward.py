@@ -17,7 +17,7 @@ from torch import Tensor
 from amdtune import _private
 from amdtune.ops import switches
 from amdtune.ops.attention import ATTENTION, scale_of
-from amdtune.ops.attention_training import fused_forward
+from amdtune.ops.attention_training import fused_forward, require_dialect
 from amdtune.ops.base import Cases, wide_dtype
 from amdtune.ops.cases import spec
 from amdtune.ops.family import Kin
@@ -50,6 +50,9 @@ class Backward(NamedTuple):
 
     def forward_specs(self) -> tuple[Any, ...]:
         return *self[1:4], self.mask, 0.0, self.causal, self.scale, self.query.shape[1] != self.key.shape[1]
+
+    def natural_logsumexp(self) -> Tensor:
+        return require_dialect(self.kernel, self.query).read(self.logsumexp, self.query.shape[2])
 
     def joined(self, gradients: Sequence[Tensor]) -> Tensor:
         return torch.cat([each.reshape(*self.key.shape[:2], -1) for each in gradients[:3]], -1)

@@ -69,6 +69,12 @@ def dialect_of(kernel: str, dtype: torch.dtype, device: torch.device) -> Dialect
     return Dialect(known[0], 1 if written.shape[2] == 3 else written.shape[2], written.ndim, others)
 
 
+def require_dialect(kernel: str, query: Tensor) -> Dialect:
+    if (dialect := dialect_of(kernel, query.dtype, query.device)) is None:
+        raise ValueError(f"the log-sum-exp of torch's {kernel} kernel is of an unknown kind")
+    return dialect
+
+
 def _logsumexp(*args: Any) -> tuple[Tensor]:
     query, key, _, _, _, causal, scale = args[:7]
     key, parts = repeat_heads(key.to(wide_dtype(query)), query.shape[1]), []

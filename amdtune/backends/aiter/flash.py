@@ -48,14 +48,13 @@ def _why_not_backward(_: Chip, *specs: Any) -> str | None:
 
 
 def _backward(function: Function, _: Chip, result: TensorSpec, *specs: Any) -> Kernel:
-    backward, forward = function.load(), Function(function.module, "fwd", ()).load()
-    options = _options(specs[1], *specs[7:9])
+    backward, options = function.load(), _options(specs[1], *specs[7:9])
 
     def run(*args: Any) -> Tensor:
-        grad, *heads = (each.transpose(1, 2) for each in args[:4])
-        out, logsumexp = forward(*heads, None, *options)[:2]  # the base of torch's own varies with its build
-        gradients = backward(grad.contiguous(), *heads, out, logsumexp, None, None, None, *options)
-        return Backward(*args).joined([each.transpose(1, 2) for each in gradients[:3]])
+        call, (grad, *heads) = Backward(*args), (each.transpose(1, 2) for each in args[:5])
+        logsumexp = call.natural_logsumexp().contiguous()
+        gradients = backward(grad.contiguous(), *heads, logsumexp, None, None, None, *options)
+        return call.joined([each.transpose(1, 2) for each in gradients[:3]])
 
     return run
 

@@ -1,4 +1,4 @@
-"""Attention's forward pass in training, by another of torch's kernels than the one that torch chose."""
+"""Attention's two passes in training, each by another of torch's kernels than the one that torch chose."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,8 @@ from amdtune.backends.torch import attention, chunked_attention
 from amdtune.backends.torch.attention import Attention
 from amdtune.backends.torch.routes import WithStatistics, route
 from amdtune.ops.attention import scale_of
-from amdtune.ops.attention_training import ATTENTION_TRAINING, dialect_of, fused_forward
+from amdtune.ops.attention_backward import ATTENTION_BACKWARD, Backward
+from amdtune.ops.attention_training import ATTENTION_TRAINING, fused_forward, require_dialect
 
 _TAKES: dict[str, Callable[[Attention], bool | str]] = {
     "flash": attention.flash_supported,
@@ -19,20 +20,31 @@ _TAKES: dict[str, Callable[[Attention], bool | str]] = {
 }
 
 
-def _add(kernel: str) -> None:
-    def supports(*args: Any) -> Any:
-        call = Attention(*args[:-1])
-        if kernel == args[-1] or call.query.is_cpu:
-            return "stock runs this kernel, or has no other"
-        return _TAKES[kernel](call) if scale_of(call.query, call.scale) > 0 else "fused kernels need a positive scale"
+def _takes(kernel: str, stocks_kernel: str, call: Attention) -> bool | str:
+    if kernel == stocks_kernel or call.query.is_cpu:
+        return "stock runs this kernel, or has no other"
+    if call.mask is not None or scale_of(call.query, call.scale) <= 0:
+        return "it has a mask, or a scale that is not positive"
+    return _TAKES[kernel](call)
 
-    @route(ATTENTION_TRAINING.name, supports=supports, name=kernel)
+
+def _add(kernel: str) -> None:
+    def takes_backward(*args: Any) -> bool | str:
+        query, *others = Backward(*args).forward_specs()
+        with torch.enable_grad():  # torch offers some kernels only where no gradient is needed
+            return _takes(kernel, args[-1], Attention(query.detach().requires_grad_(), *others))
+
+    @route(ATTENTION_TRAINING.name, supports=lambda *args: _takes(kernel, args[-1], Attention(*args[:-1])), name=kernel)
     @WithStatistics
     def forward(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-        if (dialect := dialect_of(kernel, query.dtype, query.device)) is None:
-            raise ValueError("its log-sum-exp is of an unknown kind")
         out, written = fused_forward(kernel, query, *others[:3], *others[4:6])[:2]
-        return out, dialect.read(written, query.shape[2])
+        return out, require_dialect(kernel, query).read(written, query.shape[2])
+
+    @route(ATTENTION_BACKWARD.name, supports=takes_backward, name=kernel)
+    def backward(*args: Any) -> Tensor:
+        call = Backward(*args)
+        written = require_dialect(kernel, call.query).write(call.natural_logsumexp())
+        return ATTENTION_BACKWARD.stock(*call._replace(logsumexp=written, kernel=kernel))
 
 
 for _kernel in _TAKES:
