@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tabulate import tabulate
 
 from amdtune.cache import STOCK, Trial
-from amdtune.choice import FASTEST, UNBEATEN, Choice
+from amdtune.choice import FASTEST, NOT_WORTH_IT, UNBEATEN, Choice
 from amdtune.forms import overhead
 from amdtune.forms.race import FormRace
 from amdtune.intercept.tally import Tally
@@ -76,8 +76,10 @@ def _why_not_raced(row: Row) -> str | None:
     rivals = [trial for trial in row.trials if trial.backend != STOCK]
     if any(trial.checks for trial in rivals):
         return None
+    if any(trial.reason == NOT_WORTH_IT for trial in rivals):
+        return NOT_WORTH_IT
     refusals = [f" ({trial.backend}: {trial.reason})" for trial in rivals if trial.refused]
-    return "no candidate ran it" + "".join(refusals[:1])
+    return "no candidate has run it" + "".join(refusals[:1])
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,7 @@ pytestmark = pytest.mark.gpu
 STEPS = {
     "lora-step": workloads.lora_step,
     "sdxl-vae-step": workloads.vae_step,
-    "sdxl-vae-step-768": partial(workloads.vae_step, 768),
-    "sdxl-vae-step-512": partial(workloads.vae_step, 512),
+    "sdxl-vae-step-768": partial(workloads.vae_step, 768),  # it fits in 8 GB
 }
 HEAVY = re.compile(r"aten::.*(mm|matmul|linear$|einsum|conv|norm|attention)")
 RACED, CALLS_TO_SETTLE = "raced", 14

@@ -110,7 +110,7 @@ def test_a_call_that_every_candidate_declined_counts_as_passed_on(fakes):
     with amdtune.tuned(backends=["fake"]) as scope:
         F.gelu(F.linear(x, w))
     reasons = [(each.op, each.reason) for each in scope.report().passed_on]
-    assert reasons == [("linear", "no candidate ran it (fake: it wants more rows)")]
+    assert reasons == [("linear", "no candidate has run it (fake: it wants more rows)")]
 
 
 def test_a_slow_cards_whole_calls_are_in_seconds():

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip
-from amdtune.kernels.triton import activation, channel_norm, channelwise, gemm, row_norm
+from amdtune.kernels.triton import activation, channel_norm, channelwise, gemm, row_norm, running_statistics
 from amdtune.kernels.triton.launch import Schedule
 from amdtune.kernels.triton.token_norm import as_image
-from amdtune.kernels.views import channels_last, planes_of, scratch
+from amdtune.kernels.views import allocator, channels_last, planes_of, scratch
 from amdtune.ops import TensorSpec
-from amdtune.ops.channel_norm import update_running_statistics
 
 
 def with_scales(product: gemm.Product, beta: float) -> gemm.Product:
@@ -63,20 +62,24 @@ class BatchNormTraining(channel_norm.GroupNorm):
     """Group norm's statistics, and then batch norm as in inference."""
 
     def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, *specs: Any) -> None:
-        x, _, _, weight, bias, _, eps = specs
+        x, running_mean, running_var, weight, bias, momentum, eps = specs
         view, groups = _channels_as_groups(x)
         super().__init__(chip, schedule, view, view, groups, None, None, eps)
         stats = scratch(x.shape[1])
-        self._infer = channel_norm.BatchNorm(chip, schedule, result, x, stats, stats, weight, bias, False, 0.0, 0.0)
+        self._normalise = channelwise.launch(
+            chip, x, result, stats=(stats, stats), weight=weight, bias=bias, eps=0.0, elements=schedule.tile[0]
+        )
+        self._new = allocator(result, chip.device)
+        self._update = running_statistics.launch(chip, x, running_mean, running_var, momentum, eps)
 
     def with_statistics(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-        x, running_mean, _, weight, bias, _, eps = args
-        moments, mean, rstd = self._new_moments(), self._new_stats().view(-1), self._new_stats().view(-1)
+        x, running_mean, running_var, weight, bias = args[:5]
+        moments, (mean, rstd, spread) = self._new_moments(), (self._new_stats().view(-1) for _ in range(3))
         self._moments(x, moments)
         self._statistics(moments, mean, rstd)
-        out = self._infer(x, mean, spread := rstd**-2, weight, bias)
-        if running_mean is not None:
-            update_running_statistics(mean, spread.sub_(eps).relu_(), *args)
+        out = self._new()  # before anything changes: if memory runs out, stock runs in its place
+        self._update(mean, rstd, spread, running_mean, running_var)
+        self._normalise(x, mean, spread, weight, bias, out)
         return out, mean, rstd
 
 

@@ -27,6 +27,7 @@ from amdtune.kernels.triton import (
     normalize,
     resample,
     row_norm,
+    running_statistics,
     token_norm,
     upsample,
 )
@@ -94,6 +95,19 @@ def _attention_refusal(*specs: Any) -> str | None:
     return attention.Problem(*specs).refusal()
 
 
+def _attention_offer(kernel: type[attention.Attention]) -> Offer:
+    return Offer(
+        "flash",
+        [attention],
+        _attention_refusal,
+        lambda chip, *specs: attention.schedules(chip, attention.Problem(*specs)),
+        lambda chip, schedule, result, *specs: kernel(
+            chip, schedule, result, attention.Problem(*specs), reduced_fp32(specs[0], "matmul")
+        ),
+        lambda chip, *specs: attention.nearby_schedules(chip, attention.Problem(*specs)),
+    )
+
+
 def _activation_offer(function: Callable[..., activation.Function], kernel: Any = activation.Plain) -> Offer:
     return Offer(
         "pointwise",
@@ -137,6 +151,7 @@ def _row_norm_offer(kernel: Callable[..., Kernel]) -> Offer:
     )
 
 
+_ATTENTION = _attention_offer(attention.Attention)
 _OFFERS: dict[str, list[Offer]] = {
     **{
         op: [
@@ -150,19 +165,20 @@ _OFFERS: dict[str, list[Offer]] = {
         Offer("grouped", [grouped], grouped.refusal, grouped.schedules, grouped.Grouped, grouped.nearby_schedules)
     ],
     "scaled_mm": [_product_offer("tiled", _scaled, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules)],
-    **convolutions.OFFERS,
-    "scaled_dot_product_attention": [
+    "block_scaled_mm": [
         Offer(
-            "flash",
-            [attention],
-            _attention_refusal,
-            lambda chip, *specs: attention.schedules(chip, attention.Problem(*specs)),
-            lambda chip, schedule, result, *specs: attention.Attention(
-                chip, schedule, result, attention.Problem(*specs), reduced_fp32(specs[0], "matmul")
-            ),
-            lambda chip, *specs: attention.nearby_schedules(chip, attention.Problem(*specs)),
+            "blocks",
+            [block_scaled],
+            block_scaled.refusal,
+            block_scaled.schedules,
+            block_scaled.BlockScaled,
+            block_scaled.nearby_schedules,
         )
     ],
+    **convolutions.OFFERS,
+    "scaled_dot_product_attention": [_ATTENTION],
+    "attention_lower_right": [restated.with_a_mask(_ATTENTION)],
+    "attention_training": [restated.in_training(_attention_offer(attention.AttentionInTraining))],
     "group_norm": [_channel_norm_offer("split", channel_norm.GroupNorm, slice(2, 4))],
     "group_norm_silu": [_channel_norm_offer("split", channel_norm.GroupNormSilu, slice(2, 4))],
     "channel_rms_norm_silu": [
@@ -176,7 +192,11 @@ _OFFERS: dict[str, list[Offer]] = {
     ],
     "instance_norm": [_channel_norm_offer("split", adapters.InstanceNorm, slice(1, 3))],
     "batch_norm": [_channel_norm_offer("channelwise", channel_norm.BatchNorm, slice(1, 5))],
-    "batch_norm_training": [_channel_norm_offer("split", adapters.BatchNormTraining, slice(3, 5))],
+    "batch_norm_training": [
+        _channel_norm_offer("split", adapters.BatchNormTraining, slice(3, 5))._replace(
+            sources=[channel_norm, running_statistics]
+        )
+    ],
     "layer_norm": [
         _row_norm_offer(row_norm.LayerNorm),
         _row_norm_offer(adapters.PermutedLayerNorm)._replace(
@@ -215,26 +235,3 @@ _OFFERS: dict[str, list[Offer]] = {
         ),
     ],
 }
-_OFFERS["block_scaled_mm"] = [
-    Offer(
-        "blocks",
-        [block_scaled],
-        block_scaled.refusal,
-        block_scaled.schedules,
-        block_scaled.BlockScaled,
-        block_scaled.nearby_schedules,
-    )
-]
-_OFFERS["attention_lower_right"] = [restated.with_a_mask(_OFFERS["scaled_dot_product_attention"][0])]
-_OFFERS["attention_training"] = [
-    Offer(
-        "flash",
-        [attention],
-        lambda *specs: _attention_refusal(*specs[:-1]) or ("it has few queries" if specs[0].shape[2] <= 16 else None),
-        lambda chip, *specs: attention.schedules(chip, attention.Problem(*specs[:-1])),
-        lambda chip, schedule, result, *specs: attention.AttentionInTraining(
-            chip, schedule, result, attention.Problem(*specs[:-1]), reduced_fp32(specs[0], "matmul")
-        ),
-        lambda chip, *specs: attention.nearby_schedules(chip, attention.Problem(*specs[:-1])),
-    )
-]

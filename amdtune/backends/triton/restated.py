@@ -34,6 +34,18 @@ def with_a_mask(attention: Offer) -> Offer:
     return _restated("masked", attention, with_mask, lambda *_: None)
 
 
+def in_training(attention: Offer) -> Offer:
+    """The last argument names stock's kernel. Few queries would have their keys split, which leaves no log-sum-exp."""
+    return attention._replace(
+        refusal=lambda *specs: (
+            attention.refusal(*specs[:-1]) or ("it has few queries" if specs[0].shape[2] <= 16 else None)
+        ),
+        schedules=lambda chip, *specs: attention.schedules(chip, *specs[:-1]),
+        build=lambda *args: attention.build(*args[:-1]),
+        nearby=lambda chip, *specs: attention.nearby(chip, *specs[:-1]),
+    )
+
+
 def _forward(grad: Any, _: Any, weight: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Args:
     if isinstance(weight, Tensor):
         filters: Any = mirrored(weight)

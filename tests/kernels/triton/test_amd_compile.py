@@ -59,6 +59,7 @@ def model_calls(t):
     yield Case("group_norm", "vae", (image, 32, vector, vector, 1e-6))
     yield Case("layer_norm", "wide", (rows, (4096,), spec(t, 4096), spec(t, 4096), 1e-6))
     yield Case("layer_norm", "tokens", (spec(t, 2, 4096, 256, order=(0, 2, 1)), (256,), vector, vector, 1e-6))
+    yield Case("batch_norm_training", "resnet", (image, *[vector] * 4, 0.1, 1e-5))
     groups, sums = spec(t, 1, 32), spec("float32", 4096, 1)
     for name, x in [("planar", image), ("last", channels_last(image))]:
         yield Case("group_norm_backward", name, (x, x, groups, groups, vector, True, 32))
