@@ -53,5 +53,6 @@ def test_against_compile(name, contender, jobs, best, benchmark, figures):
         figures(SPEED, "geometric mean", **{column: statistics.geometric_mean(side.values())})
         figures(SPEED, name, **{column: side[name]})
     if contender == OURS:
-        rounding = torch.finfo(torch.bfloat16).eps if name == GENERATE else 0  # stock may happen to meet no near tie
+        dtype = torch.bfloat16 if name == GENERATE else workloads.SUITE[name][1]
+        rounding = torch.finfo(dtype).eps  # on a small output, stock may be closer than that by luck
         assert measured["error"] <= 2 * max(measured["stock_error"], rounding)
