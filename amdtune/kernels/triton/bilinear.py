@@ -40,10 +40,10 @@ def _blend(row, left, right, share, inside):
 
 @triton.jit
 def _tile(channels, area, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr):
-    """A program's image, channels and pixels."""
+    """A program's image, channels and pixels. In a gather, neighbouring lanes go along the first dimension."""
     program, pixel_tiles, channel_tiles = tl.program_id(0), tl.cdiv(area, BP), tl.cdiv(channels, BC)
-    p, plane = program % pixel_tiles * BP + tl.arange(0, BP)[None, :], (program // pixel_tiles).to(INDEX)
-    return plane // channel_tiles, plane % channel_tiles * BC + tl.arange(0, BC)[:, None], p
+    p, plane = program % pixel_tiles * BP + tl.arange(0, BP)[:, None], (program // pixel_tiles).to(INDEX)
+    return plane // channel_tiles, plane % channel_tiles * BC + tl.arange(0, BC)[None, :], p
 
 
 @triton.jit
@@ -63,17 +63,23 @@ def _resized(
 
 
 @triton.jit
-def _two_of_three(before, own, after, position, step, half):
-    """The two outputs of an input position, from the values around it."""
-    back, forth = position - _source(2 * position, step, half), _source(2 * position + 1, step, half) - position
-    return back * before + (1.0 - back) * own, forth * after + (1.0 - forth) * own
+def _shares(position, size, step, half):
+    """An input position has two outputs. The previous input's share in the first, and the next one's in the second."""
+    forth = tl.where(position < size - 1, _source(2 * position + 1, step, half) - position, 0.0)
+    return position - _source(2 * position, step, half), forth
 
 
 @triton.jit
-def _doubled_row(row, w, width, x_width, step, half, inside):
-    before = tl.load(row - tl.where(w > 0, x_width, 0), inside).to(tl.float32)
-    after = tl.load(row + tl.where(w < width - 1, x_width, 0), inside).to(tl.float32)
-    return _two_of_three(before, tl.load(row, inside).to(tl.float32), after, w, step, half)
+def _two_of_three(before, own, after, shares):
+    return shares[0] * before + (1.0 - shares[0]) * own, shares[1] * after + (1.0 - shares[1]) * own
+
+
+@triton.jit
+def _doubled_row(row, w, width, x_width, shares, inside):
+    """With masks in place of clamped positions, the three loads share one address."""
+    before = tl.load(row - x_width, inside & (w > 0), 0.0).to(tl.float32)
+    after = tl.load(row + x_width, inside & (w < width - 1), 0.0).to(tl.float32)
+    return _two_of_three(before, tl.load(row, inside).to(tl.float32), after, shares)
 
 
 @triton.jit
@@ -86,12 +92,12 @@ def _doubled(
     c, p = c[:, :, None], p[:, :, None]
     h, w = divide(p, width)
     inside = (c < channels) & (p < area)
-    x += n * x_batch + c * x_channel + (h.to(INDEX) * x_height + w.to(INDEX) * x_width)
-    above = _doubled_row(x - tl.where(h > 0, x_height, 0), w, width, x_width, step_w, half, inside)
-    level = _doubled_row(x, w, width, x_width, step_w, half, inside)
-    below = _doubled_row(x + tl.where(h < height - 1, x_height, 0), w, width, x_width, step_w, half, inside)
-    left = _two_of_three(above[0], level[0], below[0], h, step_h, half)
-    right = _two_of_three(above[1], level[1], below[1], h, step_h, half)
+    down, across = _shares(h, height, step_h, half), _shares(w, width, step_w, half)
+    x += n * x_batch + (c * x_channel + (h.to(INDEX) * x_height + w.to(INDEX) * x_width))
+    above = _doubled_row(x - tl.where(h > 0, x_height, 0), w, width, x_width, across, inside)
+    level = _doubled_row(x, w, width, x_width, across, inside)
+    below = _doubled_row(x + tl.where(h < height - 1, x_height, 0), w, width, x_width, across, inside)
+    left, right = _two_of_three(above[0], level[0], below[0], down), _two_of_three(above[1], level[1], below[1], down)
     for line in tl.static_range(2):
         pair, side = p + (h + line) * width, tl.arange(0, 2)[None, None, :]
         if CHANNELS_LAST:

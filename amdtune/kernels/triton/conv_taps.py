@@ -32,20 +32,21 @@ def _sum_taps(
     BLOCK: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """`planes` is [batch, filters, *KERNEL, frames, height, width]."""
+    TAPS: tl.constexpr = KERNEL[0] * KERNEL[1]
     row = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     image, d, out_h, out_w = position(row, frames, out_height, out_width, 3)
     for n in tl.static_range(FILTERS):
         total = tl.zeros([BLOCK], tl.float32)
         if bias is not None:
             total += tl.load(bias + n).to(tl.float32)
-        for tap in tl.static_range(KERNEL[0] * KERNEL[1]):
+        for tap in tl.static_range(TAPS):
             h, w = out_h + tap // KERNEL[1] * GAP[0] - PADDING[0], out_w + tap % KERNEL[1] * GAP[1] - PADDING[1]
             inside = row < rows
             if REPLICATE:
                 h, w = tl.minimum(tl.maximum(h, 0), height - 1), tl.minimum(tl.maximum(w, 0), width - 1)
             else:
                 inside &= (h >= 0) & (h < height) & (w >= 0) & (w < width)
-            plane = (image * FILTERS + n) * (KERNEL[0] * KERNEL[1]) + tap
+            plane = (image * FILTERS + n) * TAPS + tap
             total += tl.load(planes + ((plane * frames + d) * height + h) * width + w, inside, 0.0)
         at = image * out_batch + ((d * out_height + out_h) * out_width + out_w) * out_pixel
         tl.store(out + at + tl.cast(n, INDEX) * out_channel, total.to(out.dtype.element_ty), row < rows)

@@ -59,9 +59,9 @@ def _resample(
     """One tile of one frame. Positions count the pixels of the result before each is repeated HIGHER x WIDER times."""
     program = tl.program_id(0).to(INDEX)
     pixel_tiles, channel_tiles = tl.cdiv(area, BP), tl.cdiv(channels, BC)
-    p = (program % pixel_tiles).to(tl.int32) * BP + tl.arange(0, BP)[None, :]
+    p = (program % pixel_tiles).to(tl.int32) * BP + tl.arange(0, BP)[:, None]  # a gather's lanes go along it
     frame, plane = program // pixel_tiles % out_depth, program // pixel_tiles // out_depth
-    n, c = plane // channel_tiles, plane % channel_tiles * BC + tl.arange(0, BC)[:, None]
+    n, c = plane // channel_tiles, plane % channel_tiles * BC + tl.arange(0, BC)[None, :]
     d, in_depth = _source(frame // DEEPER, front, depth, MODE)
     if not CHANNELS_LAST and HIGHER * WIDER == 1 and copies_frames:
         area = whole(area, VECTOR)
@@ -75,7 +75,8 @@ def _resample(
         w, in_width = _source(p - row * row_length, left, width, MODE)
         inside = (p < area) & (c < channels)
         source = x + n * x_batch + d * x_depth + c * x_channel + (h.to(INDEX) * x_height + w.to(INDEX) * x_width)
-        values = _filled(tl.load(source, inside), in_depth & in_height & in_width, fill, MODE)
+        values = tl.load(source[:, :, None], inside[:, :, None])  # in two dimensions, it would get the copy's lanes
+        values = _filled(values, (in_depth & in_height & in_width)[:, :, None], fill, MODE)
         repeat = tl.arange(0, WIDER)[None, None, :]
         for line in tl.static_range(HIGHER):
             pixel = p + (row * (HIGHER - 1) + line) * row_length
@@ -85,7 +86,7 @@ def _resample(
             else:
                 run = ((n * channels + c) * out_depth + frame) * area * HIGHER + pixel
                 at = run[:, :, None] * WIDER + repeat
-            tl.store(out + at, values[:, :, None], inside[:, :, None])
+            tl.store(out + at, values, inside[:, :, None])
 
 
 def schedules(chip: Chip) -> list[Schedule]:
