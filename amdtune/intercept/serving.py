@@ -69,6 +69,9 @@ class Serving:
         else:
             served = self._run_winner(found.entry, plan, must_wait)
             self._charge_rent(found, plan, served, terms)
+            if choice.replaces_stock and served.choice.winner == choice.winner and not self._capturing:
+                # Capture may miss this route: compiled code makes its first call under other dispatch keys.
+                self._stay.routes.rehearsed.setdefault(self._place[1], set()).add(self._call)
             choice, result = served.choice, served.result if served.kernel else result
 
         self._tell_of(choice, found)

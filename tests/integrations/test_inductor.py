@@ -280,7 +280,7 @@ def test_inductor_runs_our_fused_kernels(mode):
     for _ in range(4):
         image = torch.randn(2, 128, 256, 256, dtype=torch.float16)
         torch.testing.assert_close(function(image), block(image), atol=2e-2, rtol=0, check_stride=True)
-    assert ("fused_conv", "triton") in [(row.op, row.backend) for row in amdtune.report().rows]
+    assert {row.backend for row in amdtune.report().rows if row.op == "fused_conv"} == {"triton"}
 
 
 def test_torch_finds_it_with_no_import(tmp_path):
