@@ -58,7 +58,11 @@ class _Rewrite:
     def run(self) -> int:
         if self._names & _MISLEADING:
             return 0
-        for fusion in list(fusions_in(self._graph.graph)):
+        fusions = list(fusions_in(self._graph.graph))
+        self._judge.tune_largest_first(
+            [(plans[0].call, plans[0].device) for plans in map(self._plans, fusions) if plans]
+        )
+        for fusion in fusions:
             self._fuse(fusion)
         for node in list(self._graph.graph.nodes):
             if node.target is aten.convolution_backward.default:
@@ -69,14 +73,21 @@ class _Rewrite:
         self._graph.recompile()
         return self._sites
 
-    def _fuse(self, fusion: Fusion) -> None:
-        op, args, anchor, nodes, spared = fusion
-        if any(node in self._replaced for node in nodes):
-            return
-        args = tuple(self._replaced.get(arg, arg) if isinstance(arg, fx.Node) else arg for arg in args)
+    def _plans(self, fusion: Fusion) -> tuple[_Plan, _Plan] | None:
+        """For the fused op, and for its convolution or norm alone."""
+        op, args, anchor, nodes, _ = fusion
         apart = self._plan(anchor, function_of(anchor), anchor.args, anchor.kwargs)
-        if not (apart and (plan := self._plan(nodes[-1], op.stock, args, {}, like=anchor))):
+        if not (apart and (fused := self._plan(nodes[-1], op.stock, args, {}, like=anchor))):
+            return None
+        skips_stock = self._judge.policy.skips_stock  # the fused op's race would run the other's stock
+        return None if skips_stock(apart.call.op) and not skips_stock(op.name) else (fused, apart)
+
+    def _fuse(self, fusion: Fusion) -> None:
+        _, args, _, nodes, spared = fusion
+        args = tuple(self._replaced.get(arg, arg) if isinstance(arg, fx.Node) else arg for arg in args)
+        if any(node in self._replaced for node in nodes) or not (plans := self._plans(fusion._replace(args=args))):
             return
+        plan, apart = plans
         traffic = sum(_private.with_example_sizes(value_of(node)).nbytes for node in spared)
         broken = _broken_fusions(nodes[-1], args[0], plan.call)
         if not self._judge.wants_a_fusion(plan.call, apart.call, plan.device, broken, traffic):

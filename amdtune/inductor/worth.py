@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from msgspec.structs import replace
@@ -52,6 +52,11 @@ class Judge:
         self.seconds = 0.0  # that it has spent measuring
         self.policy.results.refresh()
 
+    def tune_largest_first(self, calls: Iterable[tuple[Call, torch.device]]) -> None:
+        """Smaller ones then borrow. A small call's times are mostly those of its launches, and mislead a large one."""
+        for call, device in sorted(calls, key=lambda each: -OPS[each[0].op].work(*each[0].args)):
+            self._choice(call, device)
+
     def wants_a_site(self, call: Call, device: torch.device, broken_fusions: int) -> bool:
         if broken_fusions and call.op in ELEMENTWISE and not self.policy.skips_stock(call.op):
             return False  # inside its neighbour's kernel it costs next to nothing
@@ -65,8 +70,6 @@ class Judge:
 
     def wants_a_fusion(self, call: Call, apart: Call, device: torch.device, broken_fusions: int, spared: int) -> bool:
         """`apart` is its convolution or norm alone, and `spared` the bytes that it keeps from going through memory."""
-        if self.policy.skips_stock(apart.op) and not self.policy.skips_stock(call.op):
-            return False  # its race would run that op's stock
         choice = self._choice(call, device)
         if choice.wants_tuning and self.policy.on_miss == "record":
             recorder_for(self.policy.results).count(line_at(place_of(call, device), call))

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from amdtune import _private, functional
+from amdtune.cache import results_at
 from amdtune.inductor import worth
 from amdtune.integrations.inductor import backend
 from tests.compiling import fresh_dynamo, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
@@ -194,6 +195,15 @@ def test_a_norm_alone_must_beat_what_inductor_makes_of_the_whole_run(fakes, grap
     fakes.add("group_norm", cost=norm)
     assert_alike(lambda x: F.silu(F.group_norm(x, 2)), torch.randn(2, 4, 4, 4))
     assert sites_in(graphs) == sites
+
+
+def test_a_small_call_borrows_from_a_large_one_that_comes_later(graphs, results):
+    def function(x):
+        return [F.silu(F.group_norm(each, 2)) for each in (x, x.repeat(1, 1, 2, 1))]
+
+    assert_alike(function, torch.randn(2, 4, 20, 20))
+    assert sites_in(graphs) == ["group_norm_silu"] * 2
+    assert [entry.call.args[0].shape for entry in results_at(results).entries.values()] == [(2, 4, 40, 20)]
 
 
 @pytest.mark.parametrize("options", [{"ops": ["conv2d"]}, {"ops": ["fused_conv"]}, {"skip_stock": ["conv2d"]}], ids=str)
