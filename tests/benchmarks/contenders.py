@@ -142,7 +142,8 @@ def _settled(workload, folder):
     amdtune.tuned(model, compile=True, graph=True, keep_strides=False, **policy)
     for _ in range(_MOST_CALLS_TO_SETTLE):
         workload.run(model)
-        if all(call.form for call in (report := amdtune.report(model)).whole_calls):
+        report = amdtune.report(model)
+        if all(call.form for call in report.whole_calls):
             break
     print(report, flush=True)
     return partial(workload.run, model), {"form": report.whole_calls[-1].form}
