@@ -38,6 +38,9 @@ class Arguments:
             if isinstance(item, Tensor):
                 self.tensors.append(item)
                 structure.append(item.dtype)
+            elif isinstance(item, nn.Module):  # by name, as a decorated class is slow to hash and compare
+                self.objects.append(item)
+                structure.append((kind.__qualname__, item.training, _size_of(item)))
             elif kind in _FLAGS:
                 structure.append(item)
             elif kind in _VALUES:
@@ -53,7 +56,7 @@ class Arguments:
                 self._add(inner, depth + 1)
             else:
                 self.objects.append(item)
-                structure.append((kind, item.training, _size_of(item)) if isinstance(item, nn.Module) else kind)
+                structure.append(kind)
 
     def signature(self) -> Hashable:
         return (*self.structure, *[(None if t.is_nested else t.shape, t.is_cuda) for t in self.tensors])

@@ -4,7 +4,7 @@ import difflib
 import numbers
 import os
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
@@ -78,6 +78,20 @@ def _persist(value: Any) -> Path | Literal[False]:
 
 
 def _results_path(value: str | os.PathLike[str], source: str) -> Path:
+    """A block may be entered for each token, and resolving takes a system call for each folder."""
+    try:
+        file = os.stat(os.path.expanduser(value))
+    except OSError:
+        return _resolved(value, source)
+    return _resolved_once(os.fspath(value), source, (file.st_dev, file.st_ino))
+
+
+@lru_cache(maxsize=64)
+def _resolved_once(value: str, source: str, file: tuple[int, int]) -> Path:
+    return _resolved(value, source)
+
+
+def _resolved(value: str | os.PathLike[str], source: str) -> Path:
     path = Path(value).expanduser().resolve()
     if os.path.isdir(path) or os.fspath(value).endswith(("/", os.sep)):
         raise ValueError(f"{source} is the folder {path}: name a file, such as {path / 'results.jsonl'}")

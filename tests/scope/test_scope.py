@@ -203,3 +203,11 @@ def test_on_miss_error_names_the_call_and_lets_stock_reject_first(fakes, results
             F.linear(x, w)
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             F.linear(x, w[:, :5])
+
+
+def test_a_relative_path_follows_the_working_folder(tmp_path, monkeypatch):
+    for name in "ab":
+        (folder := tmp_path.resolve() / name).mkdir()
+        (folder / "tuned.jsonl").touch()
+        monkeypatch.chdir(folder)
+        assert amdtune.tuned(persist="tuned.jsonl").policy.persist == folder / "tuned.jsonl"
