@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import amdtune
-from amdtune import _private
 from amdtune.forms.graph import form as graphs
 from amdtune.tuning import timing
 from tests.compiling import fresh_dynamo  # noqa: F401
@@ -74,9 +73,8 @@ def test_later_requests_replay_the_first_ones_graph(model, options):
     assert len(replays) == TOKENS - 1, amdtune.report(model).whole_calls
 
 
+@pytest.mark.gpu
 def test_the_steps_are_compiled_too(model, monkeypatch):
-    if DEVICE == "cpu":
-        monkeypatch.setattr(_private, "compile_with_inductor", lambda graph, *_: graph)
     monkeypatch.setattr(
         timing, "time_whole_call", lambda run: (run(), 1 - 0.9 * (run.func.__self__.name == "compile+graph"))
     )
