@@ -153,8 +153,11 @@ KERNEL convolve(const Run* __restrict__ x, const Run* __restrict__ weight, const
       if (FILTERS % LINES_AT_ONCE == 0 || line + i * LINES_AT_ONCE < FILTERS)
         lines[PIXELS * RUNS + i * THREADS] = weights[i];
   };
+  int steps = p.chunks * p.taps;
   fetch();
   share(shared.lines[0]);
+  if (steps > 1) next.advance(p);
+  fetch();
 
   Sums sums[DOWN][ACROSS];
   UNROLLED(i, DOWN) UNROLLED(j, ACROSS) UNROLLED(sum, SUMS) sums[i][j][sum] = 0;
@@ -169,17 +172,15 @@ KERNEL convolve(const Run* __restrict__ x, const Run* __restrict__ weight, const
     }
   };
 
-  // The next step's loads are in flight while this one is multiplied. They start after the barrier, at which AMD's
-  // chips would wait for them. The last step loads itself again: given a branch, compilers move the loads into it,
-  // after the products that were to hide them.
-  ROLLED for (int step = 0, steps = p.chunks * p.taps; step < steps; step++) {
-    if (step + 1 < steps) next.advance(p);
+  // While one step is multiplied, the next is in shared memory, and the one after it is being loaded. Loads start after
+  // the barrier, at which AMD's chips would wait for them. The last step is loaded again, which beats a branch.
+  ROLLED for (int step = 0; step < steps; step++) {
+    if (step + 2 < steps) next.advance(p);
     __syncthreads();
+    share(shared.lines[(step + 1) % 2]);
     fetch();
     keep_order();
     EACH_SLICE(slice) multiply_slice(shared.lines[step % 2], slice);
-    keep_order();
-    share(shared.lines[(step + 1) % 2]);
   }
 
   // The sums go through shared memory, since no chip leaves a lane a whole run of a row.
