@@ -117,6 +117,11 @@ class FormRace:
         return result
 
     def _measure(self, call: Invocation) -> Any:
+        if self.lease.expected and self.lease.has_lapsed(call.budget):  # so would the verdict, as soon as it was made
+            for each in self._forms.values():
+                each.release()
+            self._start()
+            return self._first_call(call)
         standings, budget = self._standings, call.budget
         form, spent = self._forms[standings.next_form()], budget.spent
         outcome: Outcome

@@ -11,6 +11,7 @@ import amdtune
 from amdtune import _private, forms
 from amdtune.intercept.stay import CURRENT
 from amdtune.tuning import timing
+from amdtune.tuning.idle import PROGRAM
 from tests.fakes import only_row
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
@@ -149,6 +150,18 @@ def test_channels_last_is_chosen_for_the_whole_chain(fakes, whole_calls, flows):
     assert layouts == [flows] * 4
     assert all(parameter.is_contiguous() for parameter in model.parameters())
     torch.testing.assert_close(result, stock(image))
+
+
+def test_forms_race_only_once_if_channels_last_has_calls_to_tune_later(fakes, whole_calls, monkeypatch):
+    monkeypatch.setattr(PROGRAM, "whole_calls", [None])  # it is never idle
+    fakes.add("conv2d")
+    whole_calls.update(stock=2, intercept=1, channels_last=0.5)
+    model, image = amdtune.tuned(convnet(), keep_strides=False, on_miss="later"), torch.randn(1, 4, 8, 8)
+    for _ in range(20):
+        model(image)
+        amdtune.tune_pending()
+    assert [call.form for call in amdtune.report(model).whole_calls] == ["intercept+channels_last"]
+    assert whole_calls["timed"] <= 8
 
 
 @pytest.mark.parametrize("norm_cost", [0.1, 5])
