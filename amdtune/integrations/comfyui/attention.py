@@ -65,4 +65,7 @@ def _by_head(
 
 
 def _split(tensor: Tensor, heads: int) -> Tensor:
-    return tensor if tensor.ndim == 4 else tensor.unflatten(-1, (heads, -1)).transpose(1, 2)
+    if tensor.ndim == 4:
+        return tensor
+    batch, length, width = tensor.shape
+    return tensor.view(batch, length, heads, width // heads).transpose(1, 2)
