@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from amdtune.backends import offers
-from amdtune.backends.torch import chunked_attention, conv
+from amdtune.backends.torch import chunked_attention, conv, conv_taps
 from amdtune.ops.cases import Case, cases, spec
 from tests.contract import sample_of, verify
 
@@ -118,6 +118,15 @@ def test_a_convolution_in_parts(case, workspace, device, monkeypatch):
         assert_right(name, case, device)
 
 
+@pytest.mark.parametrize("workspace", [1, 2**13, 2**20])
+@pytest.mark.parametrize("order", [None, (0, 2, 3, 1)])
+def test_shifted_products_in_bands(order, workspace, device, monkeypatch):
+    monkeypatch.setattr(conv_taps, "WORKSPACE_BYTES", workspace)
+    monkeypatch.setattr(torch.backends.cudnn if device.type == "cuda" else torch.backends.mkldnn, "enabled", False)
+    operands = spec("float16", 3, 12, 17, 11, order=order), spec("float16", 5, 12, 3, 2), spec("float16", 5)
+    assert_right("shifted_products", Case("conv2d", "", (*operands, (1, 1), (1, 3), (2, 3), 1)), device)
+
+
 def test_outputs_that_see_only_padding_are_kept_from_onednn(monkeypatch):
     """In channels-last it would end the process."""
     monkeypatch.setattr(conv, "WORKSPACE_BYTES", 2**7)
@@ -140,11 +149,14 @@ IMAGE = Case(
         ("folded", product("", spec("float32", 4, 48, 48), spec("float32", 512, 4, 48, 1))),
         ("upcast", IMAGE),
         ("gemm", IMAGE),
+        ("shifted_products", IMAGE),
     ],
 )
 def test_no_allocation_is_large(name, case, monkeypatch):
     """All the scores, the copied matrices, the image in fp32 or its columns would each take 2 MiB or more."""
     monkeypatch.setattr(conv, "WORKSPACE_BYTES", 2**20)
+    monkeypatch.setattr(conv_taps, "WORKSPACE_BYTES", 2**20)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", name != "shifted_products")
     monkeypatch.setattr(chunked_attention, "_CPU_SCORES", 2**18)
     candidate, sample = offered(name, case, CPU)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:

@@ -8,12 +8,12 @@ import torch
 
 from amdtune.backends.subpixel import why_not_subpixel
 from amdtune.backends.torch import dnn
-from amdtune.backends.triton import restated
+from amdtune.backends.triton import bf16_parts, restated
 from amdtune.backends.triton.offer import Offer, reduced_fp32
 from amdtune.kernels.chip import Chip
 from amdtune.kernels.triton import conv, conv_taps, depthwise, library_conv, library_gradient
 from amdtune.kernels.triton.conv_call import Conv
-from amdtune.kernels.triton.launch import Schedule, most_promising
+from amdtune.kernels.triton.launch import Schedule, dot_precision, most_promising
 from amdtune.kernels.views import as_planes, is_vector
 from amdtune.ops import TensorSpec
 from amdtune.ops.conv_transpose import TRANSPOSED, Transposed
@@ -46,6 +46,10 @@ def _library_gradient_refusal(grad: TensorSpec, x: TensorSpec, *_: Any) -> str |
     return dnn.why_one_layout(torch.device("cuda"), x.ndim) or dnn.why_search(torch.device("cuda"))
 
 
+def _precision(chip: Chip, x: TensorSpec) -> str:
+    return dot_precision(chip, reduced_fp32(x, "conv"))
+
+
 def _implicit_gemm_offer(name: str, call: Callable[..., Conv], why_not: Callable[..., str | None]) -> Offer:
     def schedules(chip: Chip, *specs: Any) -> list[Schedule]:
         found = conv.schedules(chip, call(*specs))
@@ -58,7 +62,7 @@ def _implicit_gemm_offer(name: str, call: Callable[..., Conv], why_not: Callable
         lambda *specs: why_not(*specs) or conv.refusal(call(*specs)),
         schedules,
         lambda chip, schedule, result, *specs: conv.ImplicitGemm(
-            chip, schedule, result, call(*specs), reduced_fp32(specs[0], "conv")
+            chip, schedule, result, call(*specs), _precision(chip, specs[0])
         ),
         lambda chip, *specs: conv.nearby_schedules(chip, call(*specs)),
     )
@@ -76,13 +80,14 @@ _AS_PRODUCTS = [
         lambda *specs: conv_taps.refusal(Conv(*specs)),
         lambda chip, *specs: conv.schedules(chip, conv_taps.inner(Conv(*specs)))[:1],
         lambda chip, schedule, result, *specs: conv_taps.TapsAsFilters(
-            chip, schedule, result, Conv(*specs), reduced_fp32(specs[0], "conv")
+            chip, schedule, result, Conv(*specs), _precision(chip, specs[0])
         ),
         lambda chip, *specs: conv.nearby_schedules(chip, conv_taps.inner(Conv(*specs))),
     ),
 ]
 _PLAIN = [
     *_AS_PRODUCTS,
+    bf16_parts.OFFER,
     Offer(
         "depthwise",
         [depthwise],

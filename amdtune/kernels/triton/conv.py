@@ -13,7 +13,7 @@ from amdtune.kernels.chip import Chip, cdiv
 from amdtune.kernels.triton import channelwise, conv_phases
 from amdtune.kernels.triton.conv_call import Conv, staged, staging
 from amdtune.kernels.triton.conv_phases import first_pixel
-from amdtune.kernels.triton.launch import Free, Schedule, dot_precision, free, most_promising, nearby, prepare
+from amdtune.kernels.triton.launch import Free, Schedule, free, most_promising, nearby, prepare
 from amdtune.kernels.triton.positions import digits, divide, free_3d, position
 from amdtune.kernels.triton.tiles import LONGEST_SIDE, count_tiles, matrix_schedules, matrix_space, never_empty
 from amdtune.kernels.views import Planes, allocator, as_3d, as_planes, broadcast_strides, itemsize, planes_of
@@ -224,7 +224,7 @@ def _is_flat(planes: Planes) -> bool:
 
 
 class ImplicitGemm:
-    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, conv: Conv, reduced_fp32: bool) -> None:
+    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, conv: Conv, precision: str) -> None:
         packed, weight, is_nvidia = _is_packed(conv), conv_phases.folded(conv), chip.family == "nvidia"
         x, channels = conv.x if packed else staged(conv.x), weight.shape[1]
         out = staged(result) if conv.factors[-1] > _WIDEST_STEP else result
@@ -239,7 +239,7 @@ class ImplicitGemm:
             **channelwise.strides("residual", added), **channelwise.strides("out", target),
             PACKED=channels * packed, FLAT=_is_flat(target) and _is_flat(added), NVIDIA=is_nvidia,
             SWAP=is_nvidia and tile_m > tile_n and min(tile_n, tile_k) >= 64,
-            BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=channels % tile_k == 0, PRECISION=dot_precision(chip, reduced_fp32),
+            BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=channels % tile_k == 0, PRECISION=precision,
         )  # fmt: skip
         self._stage = None if packed else staging(chip, conv.x)
         self._restore = None if out is result else channelwise.relayout(chip, out, result, is_weight=False)

@@ -74,10 +74,10 @@ def inner(whole: Conv) -> Conv:
 
 
 class TapsAsFilters:
-    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, whole: Conv, reduced_fp32: bool) -> None:
+    def __init__(self, chip: Chip, schedule: Schedule, result: TensorSpec, whole: Conv, precision: str) -> None:
         first, (height, width), (out_height, out_width) = inner(whole), whole.x.shape[-2:], whole.out_size[-2:]
         planes = scratch(whole.x.shape[0], _planes(whole), *first.out_size)
-        self._multiply = conv.ImplicitGemm(chip, schedule, planes, first, reduced_fp32)
+        self._multiply = conv.ImplicitGemm(chip, schedule, planes, first, precision)
         self._sum = prepare(
             _sum_taps, chip, streaming(chip, 1, _BLOCK), [cdiv(whole.rows, _BLOCK)], [planes, whole.bias, result],
             **free(rows=whole.rows, frames=math.prod(whole.out_size[:-2]), height=height, width=width),

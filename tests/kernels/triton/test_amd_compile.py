@@ -137,6 +137,19 @@ def test_fp32_stays_fp32(chip, compiled):
         assert binary.metadata.shared <= chip.shared_bytes, name
 
 
+@pytest.mark.skipif(triton.__version__.startswith(("3.4.", "3.5.")), reason="it needs Triton 3.6")
+@pytest.mark.parametrize("chip", PROCESSORS if FULL_SWEEP else ["gfx1201"], indirect=True)
+def test_an_fp32_convolution_can_use_the_bf16_matrix_units(chip, compiled, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    operands = (channels_last(spec("float32", *shape)) for shape in [(1, 128, 256, 256), (64, 128, 3, 3)])
+    case = Case("conv2d", "", (*operands, None, (1, 1), (1, 1), (1, 1), 1))
+    in_parts = {name: binary for name, binary in compiled(case) if name.startswith("bf16x6")}
+    assert in_parts
+    for name, binary in in_parts.items():
+        assert list(faults(chip, name, binary, True)) == []
+        assert re.search(r"v_(mfma|wmma)\w*bf16", binary.asm["amdgcn"]), name
+
+
 def test_fp8_uses_matrix_units_where_the_chip_has_them(chip, compiled):
     if not chip.fp8_dtypes:
         pytest.skip("no FP8")
