@@ -1,7 +1,10 @@
 """A note on disk of the candidate that is running, so that one which kills the process is not tried again."""
 
 import contextlib
+import ctypes
 import glob
+import sys
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,7 +28,7 @@ class Attempts:
     def __init__(self, results: Results) -> None:
         self._path = Path(f"{results.path}.{uuid.uuid4().hex}{_SUFFIX}") if results.is_on_disk else None
         self._cleanup = contextlib.ExitStack()
-        self._locked = False
+        self._locked, self._writing = False, threading.RLock()
 
     def __enter__(self) -> "Attempts":
         return self
@@ -36,15 +39,33 @@ class Attempts:
 
     def announce(self, epitaph: Line | None) -> None:
         """If the process ends before the next announcement, the next one to tune adds `epitaph` to the results."""
-        if self._path is None:
-            return
-        try:
-            if not self._locked:
-                self._cleanup.enter_context(_owning(self._path))
-                self._locked = True
-            self._path.write_bytes(file.encode(epitaph) if epitaph else b"")
-        except OSError:  # the results cannot be saved here either, which has its own warning
+        with self._writing:
+            if self._path is None:
+                return
+            try:
+                if not self._locked:
+                    self._cleanup.enter_context(_owning(self._path))
+                    self._cleanup.enter_context(_when_the_console_closes(self._withdraw))
+                    self._locked = True
+                self._path.write_bytes(file.encode(epitaph) if epitaph else b"")
+            except OSError:  # the results cannot be saved here either, which has its own warning
+                self._path = None
+
+    def _withdraw(self) -> None:
+        with self._writing:
+            self.announce(None)
             self._path = None
+
+
+@contextlib.contextmanager
+def _when_the_console_closes(action: Callable[[], None]) -> Iterator[None]:
+    """That is how programs are often ended on Windows, through no fault of a candidate. Other handlers still run."""
+    with contextlib.ExitStack() as undo:
+        if sys.platform == "win32":
+            handler = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)(lambda _: action() or 0)
+            ctypes.windll.kernel32.SetConsoleCtrlHandler(handler, True)
+            undo.callback(ctypes.windll.kernel32.SetConsoleCtrlHandler, handler, False)
+        yield
 
 
 def collect_epitaphs(results: Results) -> None:

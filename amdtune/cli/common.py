@@ -48,7 +48,8 @@ def using(path: Path, verb: str = "read") -> Iterator[None]:
     except NotOurs as error:
         raise UsageError(str(error)) from None
     except OSError as error:
-        raise UsageError(f"cannot {verb} {path}: {error.strerror or error}") from None
+        cause = "Is a directory" if os.path.isdir(path) else error.strerror  # Windows would say "Permission denied"
+        raise UsageError(f"cannot {verb} {path}: {cause or error}") from None
 
 
 def read_inventory(path: Path) -> Inventory:

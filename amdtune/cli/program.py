@@ -16,7 +16,7 @@ class Program:
     def __init__(self, argv: list[str], is_module: bool) -> None:
         """Checks that it exists, and runs none of it."""
         self._argv, self._is_module, name = argv, is_module, argv[0]
-        self._path = os.path.join(os.getcwd(), name)
+        self._path = os.path.abspath(name) if sys.platform == "win32" else os.path.join(os.getcwd(), name)
         self._archive = None if is_module else pkgutil.get_importer(self._path)  # a folder or a zip file
         if is_module or self._archive:
             first = os.getcwd() if is_module else self._path

@@ -46,7 +46,10 @@ def find_python(comfyui: Path) -> Path | None:
 
 def has_nodes(python: Path, comfyui: Path) -> bool:
     """Whether this Python has an amdtune with the nodes in it."""
-    return not subprocess.run([python, "-c", f"import {__package__}"], cwd=comfyui, capture_output=True).returncode
+    try:
+        return not subprocess.run([python, "-c", f"import {__package__}"], cwd=comfyui, capture_output=True).returncode
+    except OSError as error:  # on Windows it names no file
+        raise CannotInstall(f"cannot run {python}: {error.strerror}") from None
 
 
 def pack_folder(comfyui: Path) -> Path:
