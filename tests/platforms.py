@@ -1,5 +1,6 @@
 """What differs between Linux and Windows, for tests that run on both."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -8,8 +9,12 @@ import sys
 import pytest
 
 WINDOWS = sys.platform == "win32"
-ABORT_STATUS = 0xC0000409 if WINDOWS else -signal.SIGABRT
-ABORTED = "aborted" if WINDOWS else "Aborted"
+if not WINDOWS:
+    ABORT_STATUS, ABORTED = -signal.SIGABRT, "Aborted"
+elif hasattr(ctypes.windll.ntdll, "wine_get_version"):
+    ABORT_STATUS, ABORTED = 3, "exit status 3"
+else:
+    ABORT_STATUS, ABORTED = 0xC0000409, "aborted"
 CACHE_VARIABLE = "WIN_PD_OVERRIDE_LOCAL_APPDATA" if WINDOWS else "XDG_CACHE_HOME"
 # Popen's options for a process that `press_ctrl_c` can reach.
 OWN_TERMINAL = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"start_new_session": True}

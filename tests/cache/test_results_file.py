@@ -22,6 +22,7 @@ from amdtune.cache import Results, file, machine_of
 from amdtune.intercept import routes, stay, tally
 from tests.cache import released_program
 from tests.fakes import ROOT, only_row, run_python, start_python
+from tests.platforms import ABORT_STATUS, needs_posix
 
 x, w = torch.randn(4, 8), torch.randn(6, 8)
 
@@ -157,6 +158,7 @@ def test_a_full_disk_fails_no_call_and_loses_no_result(tuned_text, results, monk
     assert len(read(results).entries) == 4
 
 
+@needs_posix("seteuid")
 def test_a_read_only_folder(tuned_text):
     """Root may write anywhere, so the child gives root up."""
     code = """
@@ -180,6 +182,7 @@ def test_a_read_only_folder(tuned_text):
     assert run_python(code) == "True 1 {'fake'} ['results.jsonl']"
 
 
+@needs_posix("fork")
 def test_eight_processes_lose_nothing_though_some_are_killed(results):
     """Each child reports a key when its call has returned. Half are killed, wherever they are."""
     code = """
@@ -218,7 +221,7 @@ def test_a_candidate_that_kills_the_process_is_not_tried_again(results):
         (row,) = scope.report().rows
         print(row.candidate, [trial.reason for trial in row.trials if trial.name == "deadly"])
     """
-    run_python(code, status=-signal.SIGABRT)
+    run_python(code, status=ABORT_STATUS)
     assert run_python(code) == "sound ['the process died while it ran']"
     assert not list(results.parent.glob("*attempt*"))
 

@@ -15,8 +15,10 @@ from amdtune.cache.file import ResultsFile
 from tests.cache.test_results_file import read, tune
 from tests.cli.helpers import inventory_of
 from tests.fakes import run_python
+from tests.platforms import needs_posix
 
 
+@needs_posix("fork")
 def test_a_forked_child_tunes_while_a_thread_of_its_parent_saves_and_counts_nothing_twice(results):
     code = """
         import signal, threading
@@ -47,6 +49,7 @@ def test_a_forked_child_tunes_while_a_thread_of_its_parent_saves_and_counts_noth
     assert list(inventory.counts.values()) == [5]
 
 
+@needs_posix("pwd")
 def test_calls_run_with_no_home_and_with_an_unreadable_one(tmp_path):
     """Root may read anything, so the child gives root up."""
     code = """
@@ -75,6 +78,7 @@ def test_calls_run_with_no_home_and_with_an_unreadable_one(tmp_path):
     assert run_python(code, tmp_path / "home").splitlines() == ["{'fake'} [True]"] * 2
 
 
+@needs_posix("setrlimit")
 def test_results_are_saved_at_exit_after_the_disk_was_briefly_full(results):
     code = """
         import resource

@@ -15,6 +15,7 @@ from amdtune.cli import flags
 from amdtune.policy import Kind, OnMiss
 from tests.cli.helpers import command, inventory_of, python_path
 from tests.fakes import ROOT, run_python
+from tests.platforms import needs_posix
 
 RUN = "-m", "amdtune", "run"
 
@@ -112,6 +113,7 @@ def test_variables_that_the_script_sets_reach_torch_and_earlier_threads_are_cove
     assert counts_in(tmp_path / "calls.jsonl") == {"gelu": 1, "silu": 1, "linear": 1}
 
 
+@needs_posix("fork")
 def test_the_report_is_printed_once_when_the_program_is_terminated(python):
     script = """
         from amdtune.functional import silu_and_mul

@@ -1,5 +1,6 @@
 """Candidates for `amdtune tune --import`. They exist only in its workers, whose timer they replace."""
 
+import faulthandler
 import os
 import sys
 import time
@@ -14,6 +15,7 @@ KERNELS = {
     "quick": F.linear,
     "slow": lambda *args: time.sleep(0.01) or F.linear(*args),
     "crashes": lambda *args: os.abort(),
+    "strays": lambda *args: faulthandler._read_null(),
     "hangs": lambda *args: time.sleep(3600),
 }
 

@@ -18,7 +18,7 @@ from amdtune.tuning.pool import Pool
 from amdtune.tuning.queue import Batch
 from tests.cli.helpers import PLUGIN, batches_of, command, inventory_of, record, rows_of, w, x
 from tests.offline import environment
-from tests.platforms import ABORTED, OWN_TERMINAL, press_ctrl_c
+from tests.platforms import ABORTED, OWN_TERMINAL, WINDOWS, press_ctrl_c
 
 
 def test_record_tune_deploy(cli, results, tmp_path, fakes):
@@ -137,6 +137,7 @@ def test_tuning_fails_if_every_call_is_skipped(cli, tmp_path):
     assert "none of the calls" in cli("tune", path, "--device", "cpu", status=1)[1]
 
 
+@pytest.mark.skipif(WINDOWS, reason="torchrun crashes Wine")
 def test_tuning_under_torchrun(results):
     record(results, *range(1, 12))
     launcher = [

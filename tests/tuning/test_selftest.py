@@ -35,6 +35,7 @@ def misbehave(pretend_gpu, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "amdtune.backends.rocblas", brittle)
     plugging_in = f"import {brittle.__name__} as brittle; brittle.plug_into_worker(); serve(replies)"
     monkeypatch.setattr(worker, "STARTUP", worker.STARTUP.replace("serve(replies)", plugging_in))
+    monkeypatch.setattr(gate, "PATIENCE_SECONDS", 300)  # a child is slow to start on a busy machine
     (starts := tmp_path / "starts").touch()
     monkeypatch.setenv("BRITTLE_STARTS", str(starts))
     brittle.calls.clear()

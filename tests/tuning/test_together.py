@@ -116,7 +116,7 @@ def test_sizes_of_one_family_in_one_whole_call_share_a_race(fakes, monkeypatch):
 
 def test_a_whole_call_that_goes_on_and_on_gets_its_winners(fakes, monkeypatch):
     Compiler(fakes, monkeypatch, only=0.5)
-    monkeypatch.setattr(together, "_PATIENCE", 0)
+    monkeypatch.setattr(together, "_PATIENCE", -1)  # not 0, as Windows' clock ticks every 16 ms
     model = amdtune.tuned(model_of(w10=5), backends=["fake"])
     model()
     assert amdtune.report(model).time_saved == pytest.approx(4 * 5e-4)
