@@ -31,9 +31,12 @@ CORE = [
     "tests/test_windows.py",
     "tests/tuning",
     "--deselect=tests/cache/test_results_file.py::test_a_hundred_thousand",  # Wine's files are slow
+    # These raise from Python kernels. Under Wine 8, torch then damages the heap, without amdtune too.
+    "--ignore=tests/tuning/test_stock.py",
+    "--deselect=tests/tuning/test_borrowing.py::test_a_size_that_stock_rejects",
 ]
-# Wine 8 lacks parts of WMI and of NUMA, and its mount manager slows every import. With the C runtime that Python
-# brings, in place of Wine's, torch's exceptions damage the heap.
+# Wine 8 lacks parts of WMI and of NUMA, and its mount manager slows every import. That heap damage is rarer with its
+# own C runtime than with Python's.
 WINE = {
     "WINEDEBUG": "-all",
     "WINEDLLOVERRIDES": "winedbg.exe,wbemprox,mountmgr.sys=d;ucrtbase=b",
