@@ -8,7 +8,7 @@ from amdtune.intercept.routes import Expiry
 from amdtune.intercept.stay import Stay
 from amdtune.tuning import Budget
 from amdtune.tuning.rent import Rent
-from amdtune.tuning.waiting import Waiting
+from amdtune.tuning.waiting import Waiting, are_host_bound
 
 _FEWEST_CALLS = 16
 _SMALLEST, _LARGEST = 0.25, 1.25  # times a lender's size. The larger a call, the better its kernels hide intercepting
@@ -18,6 +18,7 @@ class Lease:
     def __init__(self) -> None:
         self.expected: dict[Waiting, int] = {}  # races that will come by themselves, with their hits in a whole call
         self.enough = math.inf  # seconds. It ends early once the winners of those races would save a whole call so much
+        self.too_little = 0.0  # seconds. It outlasts those races, if they save a host-bound call less than this
         self._doubts: set[Expiry] = set()  # races that need more budget or memory
         self._rents: dict[Rent, int] = {}  # with their hits in one whole call
         self._distinct_calls, self._registry_changes = 0, registry.changes
@@ -67,7 +68,11 @@ class Lease:
     def _is_outdated(self, budget: Budget) -> bool:
         if self.expected:
             saved = sum(each.time_saved * hits for each, hits in self.expected.items())
-            return saved > self.enough or not any(each.is_expected for each in self.expected)
+            if saved > self.enough or any(each.is_expected for each in self.expected):
+                return saved > self.enough
+            if saved >= self.too_little or not (all(e.done for e in self.expected) and are_host_bound(self.expected)):
+                return True
+            self.expected = {}
         may_have_new_winners = self._registry_changes != registry.changes
         return may_have_new_winners or any(expires(budget) for expires in self._doubts)
 
@@ -78,7 +83,8 @@ class Lease:
             is_near = _SMALLEST * theirs <= size <= _LARGEST * theirs
             if is_near and lender._distinct_calls >= _FEWEST_CALLS and not lender._is_outdated(budget):
                 loan = cls()
-                loan.expected, loan.enough, loan._doubts = lender.expected, lender.enough, set(lender._doubts)
+                loan.expected, loan._doubts = lender.expected, set(lender._doubts)
+                loan.enough, loan.too_little = lender.enough, lender.too_little
                 loan.calls_left = lender._distinct_calls
                 return loan
         return None

@@ -23,6 +23,7 @@ from amdtune.forms.lease import Lease
 from amdtune.forms.standings import Standings
 from amdtune.forms.stock import Stock
 from amdtune.forms.verdicts import device_of, places_of
+from amdtune.intercept.stay import Stay
 from amdtune.intercept.tally import Tally
 from amdtune.policy import Policy
 from amdtune.tuning import timing
@@ -86,16 +87,12 @@ class FormRace:
         if not lease.note(first):
             return result
         self.lease, device = lease, device_of(call.arguments, first)
+        entrants = [each for form in FORMS for each in form.entrants(call.scope, first, device)]
         if lease.expected:
-            if stock_must_not_run(first) or (shortfall := overhead.shortfall(first.add_to(Tally()))) < 0:
-                self.winner = Intercepted()
-            else:
-                self.winner, lease.enough, self._aside[self._size] = Stock(call.scope), shortfall, lease
-            self.notes.append("its forms race once its calls are tuned")
+            self._wait_for_races(call, first, entrants)
             for form in FORMS:
                 form.foresee(call, first, device)
             return result
-        entrants = [each for form in FORMS for each in form.entrants(call.scope, first, device)]
         self.notes += [each for each in entrants if isinstance(each, str)]
         self._forms = {each.name: each for each in entrants if isinstance(each, Form)}
         if list(self._forms) == [Stock.name]:
@@ -115,6 +112,17 @@ class FormRace:
                 form.foresee(call, first, device)
             self._settle_if_won()
         return result
+
+    def _wait_for_races(self, call: Invocation, first: Stay, entrants: list[Form | str]) -> None:
+        tally, lease = first.add_to(Tally()), self.lease
+        if stock_must_not_run(first) or (shortfall := overhead.shortfall(tally)) < 0:
+            self.winner = Intercepted()
+            self.notes.append("its forms race once its calls are tuned")
+            return
+        self.winner, lease.enough, self._aside[self._size] = Stock(call.scope), shortfall, lease
+        self.notes.append("its forms race once its calls are tuned, if that can gain")
+        if {each.name for each in entrants if isinstance(each, Form)} <= {Stock.name, Intercepted().name}:
+            lease.too_little = overhead.time_intercepting(tally) - tally.time_saved
 
     def _measure(self, call: Invocation) -> Any:
         if self.lease.expected and self.lease.has_lapsed(call.budget):  # so would the verdict, as soon as it was made

@@ -14,7 +14,8 @@ from amdtune.forms import overhead
 from amdtune.forms.whole_calls import running
 from amdtune.tuning import Budget, idle, later, memory, pending, timing
 from amdtune.tuning.idle import PROGRAM, Pause
-from tests.fakes import Fakes, calls_in, only_row, run_python
+from amdtune.tuning.waiting import Waiting
+from tests.fakes import STOCK_SECONDS, Fakes, calls_in, only_row, run_python
 
 x, w = torch.randn(40, 8), torch.randn(6, 8)
 PATIENCE = 60
@@ -74,6 +75,29 @@ def test_a_decorator_stands_aside_until_its_calls_are_tuned(fakes, results):
     assert (only_row(model).calls, results.exists()) == (1, False)
     amdtune.tune_pending()
     assert calls_in(fake, model) == 1
+
+
+@pytest.mark.usefixtures("never_idle")
+@pytest.mark.parametrize(
+    ("launch", "intercepting", "policy", "looks_again"),
+    [(0.6, 0.6, {}, False), (0.4, 0.6, {}, True), (0.6, 0.4, {}, True), (0.6, 0.6, {"keep_strides": False}, True)],
+)
+def test_a_host_bound_decorator_stays_aside_if_nothing_can_gain(
+    fakes, monkeypatch, launch, intercepting, policy, looks_again
+):
+    monkeypatch.setattr(Waiting, "launch_seconds", launch * STOCK_SECONDS)
+    monkeypatch.setattr(overhead, "time_intercepting", lambda _: intercepting * STOCK_SECONDS)
+    fake, image, filters = fakes.add("conv2d", cost=0.5), torch.randn(1, 4, 8, 8), torch.randn(4, 4, 3, 3)
+    model = tuned(**policy)(lambda: F.conv2d(image, filters))
+    model()
+    pending.time_stock(*pending.QUEUE.values(), Budget())
+    amdtune.tune_pending()
+    assert calls_in(fake, model) == looks_again
+
+    another = fakes.add("conv2d", cost=0.01)
+    model()
+    amdtune.tune_pending()
+    assert another.calls > 0
 
 
 @pytest.mark.usefixtures("never_idle")
