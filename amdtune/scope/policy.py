@@ -80,10 +80,10 @@ def _persist(value: Any) -> Path | Literal[False]:
 def _results_path(value: str | os.PathLike[str], source: str) -> Path:
     """A block may be entered for each token, and resolving takes a system call for each folder."""
     try:
-        file = os.stat(os.path.expanduser(value))
+        file = os.stat(path := os.path.join(os.getcwd(), os.path.expanduser(value)))
     except OSError:
         return _resolved(value, source)
-    return _resolved_once(os.fspath(value), source, (file.st_dev, file.st_ino))
+    return _resolved_once(path, source, (file.st_dev, file.st_ino))
 
 
 @lru_cache(maxsize=64)

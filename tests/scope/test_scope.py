@@ -206,8 +206,9 @@ def test_on_miss_error_names_the_call_and_lets_stock_reject_first(fakes, results
 
 
 def test_a_relative_path_follows_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "one file").touch()
     for name in "ab":
         (folder := tmp_path.resolve() / name).mkdir()
-        (folder / "tuned.jsonl").touch()
+        (folder / "tuned.jsonl").hardlink_to(tmp_path / "one file")
         monkeypatch.chdir(folder)
         assert amdtune.tuned(persist="tuned.jsonl").policy.persist == folder / "tuned.jsonl"
