@@ -25,7 +25,7 @@ _AS_RELEASED = {
     "triton/bilinear.py": "fd64a4da",
     "triton/channel_norm.py": "8fd1d7c8",
     "triton/channelwise.py": "0897be13",
-    "triton/conv.py": "71958049",
+    "triton/conv.py": "769d3a3e",
     "triton/conv_call.py": "f5806322",
     "triton/conv_phases.py": "76a7f88c",
     "triton/gemm.py": "511f6bef",

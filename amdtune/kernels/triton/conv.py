@@ -146,9 +146,10 @@ def _implicit_gemm(
         sample, pixel = divide(m, pixels)
     result = total.to(out.dtype.element_ty)
     if residual is not None:  # after the rounding, as in stock. The tile then changes its layout in half the bytes
-        result += tl.load(
+        added = tl.load(
             residual + (sample * residual_batch + pixel * residual_pixel + column * residual_channel), wanted
         )
+        result = (result.to(tl.float32) + added.to(tl.float32)).to(result.dtype)  # the interpreter cannot add bf16
     tl.store(out + (sample * out_batch + pixel * out_pixel + column * out_channel), result, wanted)
 
 
