@@ -8,9 +8,11 @@ import types
 import pytest
 import torch
 
+from amdtune.backends import offers
 from amdtune.backends import source_version as versions
 from amdtune.backends import triton as backend
 from amdtune.kernels.chip import amd_chip
+from amdtune.ops import TensorSpec
 
 triton = pytest.importorskip("triton")
 GPU = torch.device("cuda:0")
@@ -130,3 +132,17 @@ def test_an_edit_outdates_only_the_kernels_that_use_the_file(monkeypatch, tmp_pa
     with (root / edited).open("a") as source:
         source.write("\n")
     assert {file for file in files if version_of(file, root) != before[file]} == outdated
+
+
+@pytest.mark.gpu
+def test_bf16_parts_lose_nothing_where_a_large_mean_cancels(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    x, weight = 1000 + torch.randn(1, 64, 128, 128, device=device), torch.randn(32, 64, 3, 3, device=device)
+    weight -= weight.mean((1, 2, 3), keepdim=True)
+    args, exact = (x, weight, None, (1, 1), (0, 0), (1, 1), 1), torch.conv2d(x.double(), weight.double())
+    in_parts = [c for c in offers("triton", "conv2d", args)[0] if c.name.startswith("bf16x6") and not c.refusal(args)]
+    if not in_parts:
+        pytest.skip("needs Triton 3.6 and matrix units")
+    stock = torch.conv2d(*args)
+    ours = in_parts[0].build(TensorSpec.of(stock), *args)(*args)
+    assert (ours - exact).abs().max() <= 2 * (stock - exact).abs().max()
