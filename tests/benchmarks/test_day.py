@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
 SIZES = [(1024, 1024), (896, 1152), (1216, 832), (768, 1344), (1152, 896), (832, 1216), (768, 768), (1000, 1000)]
 SIZES += [(640, 1536), (1080, 920)]
 DAY = SIZES[:1] + random.Random(0).sample(SIZES[1:] + 2 * SIZES, 29)
-PAUSE = 3  # seconds in which a person looks at an image. Only "later" has a use for them
+PAUSE = 3  # seconds in which a person looks at an image. They are spent only while "later" has calls to tune
 
 _day = {}  # in a side's process
 
@@ -94,6 +94,7 @@ def load_pipeline(on_miss):
 
 def make_image(size, pause):
     """Returns its seconds. While the other sides have the GPU, this program counts as busy, and so tunes nothing."""
+    pause *= bool(amdtune.tune_pending(0))
     PROGRAM.whole_calls.clear()
     time.sleep(pause)
     seconds = seconds_of(_day["pipeline"], **_day["kwargs"], height=size[0], width=size[1])
