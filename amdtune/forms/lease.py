@@ -30,7 +30,7 @@ class Lease:
 
     def note(self, stay: Stay) -> bool:
         """Returns whether the choices that ran in this stay are still those that would run."""
-        are_current, self._distinct_calls = True, len(stay.counts)
+        are_current, self._distinct_calls = True, len(stay.counts) or self._distinct_calls  # stock's stay sees none
         for route, calls in stay.counts.items():
             if isinstance(expiry := route.expires, Rent):
                 self._rents[expiry] = calls
@@ -66,13 +66,13 @@ class Lease:
         return self._is_outdated(budget)
 
     def _is_outdated(self, budget: Budget) -> bool:
-        if self.expected:
-            saved = sum(each.time_saved * hits for each, hits in self.expected.items())
-            if saved > self.enough or any(each.is_expected for each in self.expected):
+        if expected := self.expected:
+            saved = sum(each.time_saved * hits for each, hits in expected.items())
+            if saved > self.enough or any(each.is_expected for each in expected):
                 return saved > self.enough
-            if saved >= self.too_little or not (all(e.done for e in self.expected) and are_host_bound(self.expected)):
+            if saved >= self.too_little or not (all(each.done for each in expected) and are_host_bound(expected)):
                 return True
-            self.expected = {}
+            self.expected, self._registry_changes = {}, max(each.registry_changes for each in expected)
         may_have_new_winners = self._registry_changes != registry.changes
         return may_have_new_winners or any(expires(budget) for expires in self._doubts)
 

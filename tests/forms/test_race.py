@@ -94,8 +94,13 @@ def test_calls_whose_shapes_always_change_settle(fakes, whole_calls):
     assert not any(runs[-40:])
 
 
-def test_a_new_size_steps_aside_as_its_neighbour_does_until_it_has_come_often(fakes):
-    fakes.add(cost=2)
+@pytest.mark.parametrize(("cost", "looks"), [(2, 1), (0.9, 3)], ids=["no winner", "winners that do not pay"])
+def test_a_new_size_steps_aside_as_its_neighbour_does_until_it_has_come_often(
+    fakes, whole_calls, monkeypatch, cost, looks
+):
+    monkeypatch.setattr("amdtune.forms.overhead.is_clearly_repaid", lambda *_: False)
+    whole_calls.update(stock=1, intercept=2)
+    fakes.add(cost=cost)
     weights, runs = [torch.randn(width, 8) for width in range(1, 21)], []
 
     @amdtune.tuned(backends=["fake"])
@@ -109,11 +114,11 @@ def test_a_new_size_steps_aside_as_its_neighbour_does_until_it_has_come_often(fa
             model(torch.randn(rows, 8))
         return [number for number, was in enumerate(runs) if was]
 
-    assert intercepted(100, 3) == [0]
+    assert len(intercepted(100, 6)) == looks
     assert (intercepted(110), intercepted(30)) == ([], [])
     assert "as a nearby size does" in str(amdtune.report(model))
     assert (intercepted(20), intercepted(150)) == ([0], [0])
-    assert (intercepted(90, 20), len(intercepted(90, 5))) == ([], 1)
+    assert (intercepted(90, 20), len(intercepted(90, 5))) == ([], looks)
 
 
 def test_scopes_inside_a_call_that_stepped_aside_keep_their_meaning(fakes):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
+from amdtune.backends import registry
 from amdtune.forms import overhead
 from amdtune.forms.whole_calls import running
 from amdtune.tuning import Budget, idle, later, memory, pending, timing
@@ -91,6 +92,7 @@ def test_a_host_bound_decorator_stays_aside_if_nothing_can_gain(
     model = tuned(**policy)(lambda: F.conv2d(image, filters))
     model()
     pending.time_stock(*pending.QUEUE.values(), Budget())
+    registry.announce_change()  # as a self-test does when it ends
     amdtune.tune_pending()
     assert calls_in(fake, model) == looks_again
 
