@@ -80,7 +80,9 @@ def _persist(value: Any) -> Path | Literal[False]:
 def _results_path(value: str | os.PathLike[str], source: str) -> Path:
     """A block may be entered for each token, and resolving takes a system call for each folder."""
     try:
-        file = os.stat(path := os.path.join(os.getcwd(), os.path.expanduser(value)))
+        if not os.path.isabs(path := os.path.expanduser(value)):
+            path = os.path.join(os.getcwd(), path)
+        file = os.stat(path)
     except OSError:
         return _resolved(value, source)
     return _resolved_once(path, source, (file.st_dev, file.st_ino))
