@@ -68,8 +68,10 @@ class Lease:
     def _is_outdated(self, budget: Budget) -> bool:
         if expected := self.expected:
             saved = sum(each.time_saved * hits for each, hits in expected.items())
-            if saved > self.enough or any(each.is_expected for each in expected):
-                return saved > self.enough
+            if saved > self.enough:
+                return True
+            if any(each.is_expected for each in expected):
+                return False
             if saved >= self.too_little or not (all(each.done for each in expected) and are_host_bound(expected)):
                 return True
             self.expected, self._registry_changes = {}, max(each.registry_changes for each in expected)

@@ -20,6 +20,7 @@ from amdtune.tuning import timing
 from amdtune.tuning.idle import PROGRAM
 from tests.benchmarks import comfyui_models
 from tests.benchmarks.comfyui_models import DEVICE, ON_GPU
+from tests.benchmarks.images import image_error
 
 pytestmark = pytest.mark.skipif("AMDTUNE_TEST_COMFYUI" not in os.environ, reason="needs AMDTUNE_TEST_COMFYUI")
 
@@ -98,7 +99,7 @@ def measure(in_turn, figures):
         stock_ms = 1e3 * statistics.median(each for side, each in seconds if side == "stock")
         figures(TABLE, row, stock_ms=stock_ms, speed_up=speed("tuned", "stock"), tuning_s=paused)
         result, peak = with_peak_GB(prompts["tuned"])
-        error = ((result - expected).norm() / (expected - expected.mean()).norm()).item()
+        error = image_error(result, expected)
         figures(TABLE, row, error=error, stock_GB=stock_peak, tuned_GB=peak)
         print(report_text())
         assert error < 0.1

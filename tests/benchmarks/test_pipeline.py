@@ -9,6 +9,7 @@ import torch
 import amdtune
 from amdtune.tuning import timing
 from tests.benchmarks import workloads
+from tests.benchmarks.images import image_error
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +45,7 @@ def test_one_line(in_turn, figures):
         print(*map(amdtune.report, decorated), sep="\n")
     speed = in_turn({side: partial(run, side) for side in pipelines}, rounds=5)
     for side, image in images.items():
-        error = ((image - images["stock"]).norm() / (images["stock"] - images["stock"].mean()).norm()).item()
+        error = image_error(image, images["stock"])
         ratios = {"over_stock": speed(side, "stock"), "over_by_hand": speed(side, "by hand")}
         figures("an SDXL image of 20 steps", side, last_s=seconds[side], **ratios, error=error)
         assert error < 0.1
