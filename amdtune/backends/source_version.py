@@ -9,7 +9,7 @@ from types import ModuleType
 from amdtune import kernels
 
 _ROOT = Path(kernels.__file__).parent
-# Release 0.1.0 had one version for each folder. A kernel keeps it while all its files are as listed here.
+# Commit fde5954 had one version for each folder. A kernel keeps it while all its files are as listed here.
 _RELEASED = {"triton": "07259d28", "hip": "ef951f36"}
 # After an edit that keeps the results and the speed of every schedule, put the file's new digest here.
 _AS_RELEASED = {
