@@ -1,6 +1,7 @@
 """One contender on one workload, from empty caches to its figures. Each needs a process of its own.
 
-Compiling keeps a core busy for minutes, and the GPU for moments. So several run side by side, and take turns to time.
+Compiling keeps a core busy for minutes, and the GPU for moments. So several get ready side by side, and their tuners
+take turns to time. A busy host would slow stock down, so the speed is measured only while no other contender works.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from tests.benchmarks import workloads
 
 OURS, GENERATE = "amdtune", "llama-1b-generate"
 _MOST_CALLS_TO_SETTLE, _CALLS_TO_WARM_UP = 150, 3
-_FEWEST_ROUNDS, _SECONDS_TO_TIME, _SECONDS_A_TURN = 3, 1.5, 0.06
+_FEWEST_ROUNDS, _SECONDS_TO_TIME = 5, 1.0
 _PROMPT, _TOKENS = 32, 64
 
 
@@ -75,9 +76,9 @@ class Forward:
         return partial(self.run, torch.compile(self.model, mode=mode))
 
     def errors(self, results):
-        """The largest against fp32, over the output's scale. The model stays in fp32."""
+        """The largest against fp32, over the output's scale."""
         widened = tree_map_only(torch.Tensor, _in_fp32, (self.args, self.kwargs))
-        reference = tree_leaves(self.model.float()(*widened[0], **widened[1]))[0]
+        reference = tree_leaves(copy.deepcopy(self.model).float()(*widened[0], **widened[1]))[0]
         return [((result - reference).abs().max() / reference.abs().max()).item() for result in results]
 
 
@@ -100,7 +101,7 @@ class Generate:
 
     def errors(self, results):
         """How far a token's logit in fp32 lies below the best, over their scale. Rounding can break a near tie."""
-        model, errors = self.model.float(), []
+        model, errors = copy.deepcopy(self.model).float(), []
         for tokens in results:
             logits = model(tokens[:, :-1], use_cache=False).logits[0, _PROMPT - 1 :]
             chosen = logits.gather(1, tokens[0, _PROMPT:, None])
@@ -112,28 +113,32 @@ def measure(name, contender, folder, lock):
     """`contender` is OURS or a mode of torch.compile."""
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
         os.environ[variable] = str(folder / variable)
-    turns, workload = Turns(lock), (Generate if name == GENERATE else Forward)(name)
-    with torch.no_grad():
-        stock = partial(workload.run, workload.model)
-        stock_gb = _peak_gb(stock)
-        began = time.perf_counter()
-        if contender == OURS:
-            turns.for_the_tuner()
-            run, figures = _settled(workload, folder)
-        else:
-            run, figures = workload.with_torch_compile(contender), {}
-        for _ in range(_CALLS_TO_WARM_UP):
-            seconds_of(run)
-        figures["wait"] = time.perf_counter() - began - turns.seconds_waited
-        figures |= {**_speed(run, stock, turns), "peak_gb": _peak_gb(run), "stock_gb": stock_gb}
+    with open(f"{lock}.host", "a") as host, torch.no_grad():
+        fcntl.flock(host, fcntl.LOCK_SH)
+        run, stock, figures = _get_ready(name, contender, folder, Turns(lock))
         print(name, contender, figures, flush=True)  # a long run may be cut short
-        results = [run().clone(), stock()]
-        with Turns(f"{lock}.memory").take():  # a model in fp32 takes much
-            figures["error"], figures["stock_error"] = workload.errors(results)
-            del workload.model, stock, run
-            _free_memory()
-    print(name, contender, figures, flush=True)
-    return figures
+        fcntl.flock(host, fcntl.LOCK_EX)
+        return figures | _speed(run, stock)
+
+
+def _get_ready(name, contender, folder, turns):
+    workload = (Generate if name == GENERATE else Forward)(name)
+    stock = partial(workload.run, workload.model)
+    stock_gb = _peak_gb(stock)
+    began = time.perf_counter()
+    if contender == OURS:
+        turns.for_the_tuner()
+        run, figures = _settled(workload, folder)
+    else:
+        run, figures = workload.with_torch_compile(contender), {}
+    for _ in range(_CALLS_TO_WARM_UP):
+        seconds_of(run)
+    figures["wait"] = time.perf_counter() - began - turns.seconds_waited
+    figures |= {"peak_gb": _peak_gb(run), "stock_gb": stock_gb}
+    with turns.take():  # a model in fp32 takes much memory
+        figures["error"], figures["stock_error"] = workload.errors([run().clone(), stock()])
+        _free_memory()
+    return run, stock, figures
 
 
 def _settled(workload, folder):
@@ -149,20 +154,11 @@ def _settled(workload, folder):
     return partial(workload.run, model), {"form": report.whole_calls[-1].form}
 
 
-def _speed(run, stock, turns):
-    """The median ratio within a round, in which each side has a turn of some calls."""
-
-    def turn(side):
-        seconds = []
-        with turns.take():
-            while sum(seconds) < _SECONDS_A_TURN:
-                seconds.append(seconds_of(side))
-        spent.extend(seconds)
-        return min(seconds)  # the neighbours' untimed work only ever adds time
-
-    rounds, spent = [], []
-    while len(rounds) < _FEWEST_ROUNDS or sum(spent) < _SECONDS_TO_TIME:
-        rounds.append((turn(stock), turn(run)))
+def _speed(run, stock):
+    """The median ratio within a round."""
+    rounds = []
+    while len(rounds) < _FEWEST_ROUNDS or sum(map(sum, rounds)) < _SECONDS_TO_TIME:
+        rounds.append((seconds_of(stock), seconds_of(run)))
     stock_ms, ms = (1e3 * statistics.median(side) for side in zip(*rounds, strict=True))
     return {"speed_up": statistics.median(theirs / ours for theirs, ours in rounds), "ms": ms, "stock_ms": stock_ms}
 
