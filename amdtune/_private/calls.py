@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 _frames: Any = torch._C._dynamo.eval_frame
+_autograd: Any = torch.autograd
 _DIVERSION = "_compiled_call_impl"
 _CALL = nn.Module._wrapped_call_impl.__code__
 
@@ -31,6 +32,21 @@ def undivert_calls(owners: Iterable[nn.Module | type[nn.Module]], to: Callable[.
 
 def call_undiverted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+def run_backward(*args: Any, **kwargs: Any) -> Any:
+    """Where `Tensor.backward`, `autograd.backward` and `autograd.grad` all end."""
+    return _autograd.graph._engine_run_backward(*args, **kwargs)
+
+
+def divert_backward(to: Callable[..., Any]) -> None:
+    if _autograd._engine_run_backward is _autograd.graph._engine_run_backward:
+        _autograd._engine_run_backward = to
+
+
+def undivert_backward(to: Callable[..., Any]) -> None:
+    if _autograd._engine_run_backward is to:
+        _autograd._engine_run_backward = _autograd.graph._engine_run_backward
 
 
 class Diversion:

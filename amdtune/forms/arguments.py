@@ -61,6 +61,9 @@ class Arguments:
     def signature(self) -> Hashable:
         return (*self.structure, *[(None if t.is_nested else t.shape, t.is_cuda) for t in self.tensors])
 
+    def shapes(self) -> str:
+        return ", ".join("nested" if t.is_nested else "x".join(map(str, t.shape)) or "()" for t in self.tensors)
+
     def family(self) -> Hashable:
         """One for all sizes."""
         return (*self.structure, *[t.is_cuda for t in self.tensors])

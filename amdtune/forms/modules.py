@@ -1,11 +1,12 @@
 """A `with` block has no whole call of its own, so the outermost modules that it calls each get a verdict.
 
 A module is found on the stack, during its first call. While any block is open, the calls of those that were found
-are diverted to here.
+are diverted to here. So is `backward`, once a block has met a step of training.
 """
 
 import functools
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from amdtune import _private
 from amdtune.forms.arguments import Arguments
 from amdtune.forms.form import Function
 from amdtune.forms.stock import Stock
-from amdtune.forms.whole_calls import WholeCalls, running
+from amdtune.forms.training import Step, StepRace
+from amdtune.forms.whole_calls import MOST_EXACT, WholeCalls, running
 from amdtune.intercept import layout
 from amdtune.intercept.enter import call_module, step_aside
 from amdtune.intercept.miss import catch_up
@@ -29,10 +31,11 @@ class _Known(NamedTuple):
     module: weakref.ref[nn.Module]
     whole_calls: WholeCalls | None  # None if it is to be intercepted as any other code
     has_images: bool
+    step_races: dict[Hashable, StepRace]  # by policy and signature
 
 
 _known: dict[int, _Known] = {}
-_blocks: set[Stay] = set()  # that are open
+_blocks: dict[Stay, Step | None] = {}  # that are open, each with its latest step of training
 
 
 def watch(stay: Stay, frame: int) -> None:
@@ -43,14 +46,17 @@ def watch(stay: Stay, frame: int) -> None:
         with tallying:
             if not _blocks:
                 _private.divert_calls(_modules(), _diversion)
-            _blocks.add(stay)
+            _blocks[stay] = None
 
 
 def _unwatch(stay: Stay) -> None:
     with tallying:
-        _blocks.discard(stay)
+        step = _blocks.pop(stay, None)
         if not _blocks:
             _private.undivert_calls(_modules(), _diversion)
+            _private.undivert_backward(_backward)
+    if step:
+        step.race.end(step)
 
 
 def _modules() -> list[nn.Module]:
@@ -68,7 +74,7 @@ def _find_module(frame: int) -> bool:
         has_images = any(isinstance(part, (nn.Conv2d, nn.Conv3d)) for part in parts)
         weakref.finalize(module, _known.pop, id(module), None)
         with tallying:
-            _known[id(module)] = _Known(weakref.ref(module), WholeCalls() if is_worth_it else None, has_images)
+            _known[id(module)] = _Known(weakref.ref(module), WholeCalls() if is_worth_it else None, has_images, {})
             _private.divert_calls([module] if is_worth_it and _blocks else [], _diversion)
     return _known[id(module)].whole_calls is not None
 
@@ -81,6 +87,8 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     stay, known = CURRENT.get(), _known.get(id(module))
     if stay is None or stay not in _blocks or not (known and known.whole_calls):
         return call_module(module, *args, **kwargs)
+    if (step := _blocks.get(stay)) and step.is_in_a_pass:
+        return call_module(module, *args, **kwargs)
     catch_up(stay)
     function, args = _function_for(type(module).__qualname__), (module, *args)
     with _private.without_function_modes():
@@ -88,14 +96,44 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         flows = stay.routes.policy.keep_strides is False
         stays_in_flow = flows and (known.has_images or any(map(layout.is_channels_last, arguments.tensors)))
         race = known.whole_calls.settled(function, arguments, stay.policy)
-    # In training, a forward pass is a third of the work, and its time says little of what intercepting gains.
-    if stays_in_flow or (stay.kind == "dispatch" and torch.is_grad_enabled()):
+    may_train = stay.kind == "dispatch" and torch.is_grad_enabled()
+    if stays_in_flow or (may_train and flows):
         return call_module(*args, **kwargs)
+    if may_train:
+        step = step if step and not step.had_a_backward else _next_step(stay, known, arguments)
+        return step.run(call_module, args, kwargs)
     if race is None or not isinstance(race.winner, Stock):
         return running(known.whole_calls.race, stay.guest(_AS_AROUND), function, args, kwargs, arguments)
     for tally in stay.tallies:
         tally.races[race] = None
     return running(step_aside, stay, _private.call_undiverted, args, kwargs)
+
+
+def _next_step(stay: Stay, known: _Known, arguments: Arguments) -> Step:
+    if last := _blocks.get(stay):
+        last.race.end(last)
+    races = known.step_races
+    with _private.without_function_modes():
+        key = stay.policy, arguments.signature()
+        if key not in races and len(races) >= MOST_EXACT:
+            key = stay.policy, arguments.coarse_signature()
+        if key not in races:
+            races[key] = StepRace(f"{type(arguments.args[0]).__qualname__}.forward+backward", arguments)
+    for tally in stay.tallies:
+        tally.races[races[key]] = None
+    step = races[key].begin(stay)
+    with tallying:
+        _blocks[stay] = step
+        _private.divert_backward(_backward)
+    return step
+
+
+def _backward(*args: Any, **kwargs: Any) -> Any:
+    step = _blocks.get(stay) if (stay := CURRENT.get()) else None
+    if step is None or step.is_in_a_pass or _private.is_being_traced():
+        return _private.run_backward(*args, **kwargs)
+    step.had_a_backward = True
+    return step.run(_private.run_backward, args, kwargs)
 
 
 @functools.cache

@@ -7,12 +7,13 @@ import torch
 
 from amdtune import _private
 from amdtune.intercept.modes import DispatchMode, FunctionMode
-from amdtune.intercept.stay import CURRENT, Stay
+from amdtune.intercept.stay import CURRENT
 from amdtune.intercept.tally import Tally
 
 _LOOKUP_SECONDS = 2.5e-6  # what a recognised call costs more than any other
 _COLD_CODE = 1.5  # in a model, interception takes about this many times as long as in a tight loop
 CLEAR_GAIN = 4  # times the cost of interception: winners that save this much pay for it
+CLEARLY_REPAID = "its winners save far more than intercepting costs"
 
 
 def time_intercepting(tally: Tally) -> float:
@@ -29,9 +30,8 @@ def shortfall(tally: Tally) -> float:
     return CLEAR_GAIN * time_intercepting(tally) - tally.time_saved
 
 
-def is_clearly_repaid(stay: Stay, seconds: float) -> bool:
+def is_clearly_repaid(tally: Tally, seconds: float) -> bool:
     """Only if kernels fill most of the call: where the host is the slower side, their savings are not the call's."""
-    tally = stay.add_to(Tally())
     return shortfall(tally) < 0 and 2 * tally.kernel_time(on_cpu_too=True) > seconds
 
 

@@ -36,8 +36,7 @@ class FormRace:
     ) -> None:
         """`aside` is shared by all sizes of this call. It has the leases of those that step aside, by size."""
         self.name = getattr(function, "__qualname__", type(function).__qualname__)
-        shapes = ("nested" if t.is_nested else "x".join(map(str, t.shape)) or "()" for t in first.tensors)
-        self.shapes = ", ".join(shapes) if signature else "..."
+        self.shapes = first.shapes() if signature else "..."
         self._policy, self._signature = policy, signature
         self._aside, self._size = aside, sum(tensor.numel() for tensor in first.tensors)
         self._may_borrow = True
@@ -86,7 +85,7 @@ class FormRace:
         assert first is not None
         if not lease.note(first):
             return result
-        self.lease, device = lease, device_of(call.arguments, first)
+        self.lease, device = lease, device_of(call.arguments.tensors, first)
         entrants = [each for form in FORMS for each in form.entrants(call.scope, first, device)]
         if lease.expected:
             self._wait_for_races(call, first, entrants)
@@ -143,8 +142,8 @@ class FormRace:
                 self.lease.note(stay)
             standings.record(form.name, seconds if measured else None, steady=not (stay and stay.first_calls))
             may_end_early = Stock.name in standings.forms and form.name == "intercept"
-            if may_end_early and stay and overhead.is_clearly_repaid(stay, seconds):
-                standings.withdraw("stock", "its winners save far more than intercepting costs")
+            if may_end_early and stay and overhead.is_clearly_repaid(stay.add_to(Tally()), seconds):
+                standings.withdraw(Stock.name, overhead.CLEARLY_REPAID)
         for name in self._forms.keys() - standings.forms:  # its memory may make room for a rival
             self._forms[name].release()
         self._settle_if_won()

@@ -2,12 +2,13 @@
 
 import hashlib
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
+from torch import Tensor
 
 from amdtune.cache import Place, machine_of
-from amdtune.forms.arguments import Arguments, as_text
+from amdtune.forms.arguments import as_text
 from amdtune.forms.form import Invocation
 from amdtune.intercept.stay import Stay
 from amdtune.intercept.tally import Tally
@@ -25,7 +26,7 @@ def places_of(name: str, signature: Hashable, call: Invocation, first: Stay) -> 
     tally, code = first.add_to(Tally()), getattr(inspect.unwrap(call.function), "__code__", None)
     counts = (n.bit_length() for n in (tally.function_calls + tally.dispatch_calls, tally.recognised_calls))
     own = *shared, code and (code.co_firstlineno, code.co_names, code.co_varnames), *counts
-    machine = machine_of(device_of(call.arguments, first))
+    machine = machine_of(device_of(call.arguments.tensors, first))
     return (machine, f"{name} {_digest(own)}"), (machine, f"{name} {_digest(shared)}")
 
 
@@ -33,11 +34,11 @@ def _digest(parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def device_of(arguments: Arguments, first: Stay) -> torch.device:
-    for tensor in arguments.tensors:
+def device_of(tensors: Sequence[Tensor], first: Stay) -> torch.device:
+    for tensor in tensors:
         if tensor.is_cuda:
             return tensor.device
-    ran_on = {choice.call.device for choice, _ in first.served()} or {t.device.type for t in arguments.tensors}
+    ran_on = {choice.call.device for choice, _ in first.served()} or {t.device.type for t in tensors}
     if "cuda" in ran_on or (not ran_on and torch.cuda.is_initialized()):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")

@@ -16,7 +16,7 @@ from amdtune.policy import Policy
 from amdtune.tuning.idle import PROGRAM
 
 # So many signatures are told apart by exact sizes, and then by powers of two. All later ones share a verdict.
-_MOST_EXACT, _MOST_COARSE = 16, 64
+MOST_EXACT, _MOST_COARSE = 16, 64
 _MOST_SHORTCUTS = 4096
 
 
@@ -79,7 +79,7 @@ class WholeCalls:
             race = self.races.get((function, policy, signature)) or self._new_race(function, policy, arguments)
         for tally in (scope.tally, *(parent.tallies if parent else [PROCESS_TALLY])):
             tally.races[race] = None
-        result = race.run(Invocation(scope, function, arguments, sizes_vary=len(self.races) > _MOST_EXACT))
+        result = race.run(Invocation(scope, function, arguments, sizes_vary=len(self.races) > MOST_EXACT))
         key = function, signature, parent.policy if parent else None
         if race.winner is None or race.lease.is_provisional:
             self._settled.pop(key, None)
@@ -88,8 +88,8 @@ class WholeCalls:
         return result
 
     def _new_race(self, function: Function, policy: Policy, arguments: Arguments) -> FormRace:
-        signature = arguments.signature() if len(self.races) < _MOST_EXACT else arguments.coarse_signature()
-        if (function, policy, signature) not in self.races and len(self.races) >= _MOST_EXACT + _MOST_COARSE:
+        signature = arguments.signature() if len(self.races) < MOST_EXACT else arguments.coarse_signature()
+        if (function, policy, signature) not in self.races and len(self.races) >= MOST_EXACT + _MOST_COARSE:
             signature = None
         key = function, policy, signature
         if race := self.races.get(key):

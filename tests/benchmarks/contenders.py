@@ -1,7 +1,6 @@
 """One contender on one workload, from empty caches to its figures. Each needs a process of its own.
 
-Compiling keeps a core busy for minutes, and the GPU for moments. So several get ready side by side, and their tuners
-take turns to time. A busy host would slow stock down, so the speed is measured only while no other contender works.
+Compiling keeps a core busy for minutes, and the GPU for moments. So several run side by side, and take turns to time.
 """
 
 import contextlib
@@ -10,11 +9,13 @@ import fcntl
 import gc
 import json
 import os
+import signal
 import statistics
 import threading
 import time
 from functools import partial
 
+import psutil
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -24,7 +25,7 @@ from tests.benchmarks import workloads
 
 OURS, GENERATE = "amdtune", "llama-1b-generate"
 _MOST_CALLS_TO_SETTLE, _CALLS_TO_WARM_UP = 150, 3
-_FEWEST_ROUNDS, _SECONDS_TO_TIME = 5, 1.0
+_FEWEST_ROUNDS, _SECONDS_TO_TIME, _SECONDS_TO_DRAIN = 5, 0.8, 0.06
 _PROMPT, _TOKENS = 32, 64
 
 
@@ -49,18 +50,33 @@ class Turns:
                 self._thread.holds = False
                 fcntl.flock(file, fcntl.LOCK_UN)
 
+    @contextlib.contextmanager
+    def alone(self):
+        """The other contenders stand still. Their work would slow a whole call down, on the host and on the GPU."""
+        with self.take(), contextlib.ExitStack() as halted:
+            for other in set(psutil.Process().parent().children()) - {psutil.Process()}:
+                halted.callback(_signal, other, signal.SIGCONT)
+                _signal(other, signal.SIGSTOP)
+            time.sleep(_SECONDS_TO_DRAIN)
+            yield
+
     def for_the_tuner(self):
-        """Its timers take turns too. A form does once it has compiled."""
+        """Its timers take turns too. A form is timed alone, once it has shown that it has nothing left to compile."""
         timer_for, time_whole_call, ready = timing.timer_for, timing.time_whole_call, set()
 
         def whole_call(run):
             form = run.func.__self__
-            with self.take() if form in ready else contextlib.nullcontext():
+            with self.alone() if form in ready else contextlib.nullcontext():
                 outcome, seconds = time_whole_call(run)
             (ready.discard if outcome.prepared else ready.add)(form)
             return outcome, seconds
 
         timing.timer_for, timing.time_whole_call = lambda *args: self.take()(timer_for(*args)), whole_call
+
+
+def _signal(process, number):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.send_signal(number)
 
 
 class Forward:
@@ -113,12 +129,13 @@ def measure(name, contender, folder, lock):
     """`contender` is OURS or a mode of torch.compile."""
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
         os.environ[variable] = str(folder / variable)
-    with open(f"{lock}.host", "a") as host, torch.no_grad():
-        fcntl.flock(host, fcntl.LOCK_SH)
-        run, stock, figures = _get_ready(name, contender, folder, Turns(lock))
-        print(name, contender, figures, flush=True)  # a long run may be cut short
-        fcntl.flock(host, fcntl.LOCK_EX)
-        return figures | _speed(run, stock)
+    turns = Turns(lock)
+    with torch.no_grad():
+        run, stock, figures = _get_ready(name, contender, folder, turns)
+        with turns.alone():
+            figures |= _speed(run, stock)
+    print(name, contender, figures, flush=True)  # a long run may be cut short
+    return figures
 
 
 def _get_ready(name, contender, folder, turns):

@@ -150,15 +150,6 @@ def test_a_module_with_no_children_gets_a_verdict_unless_it_is_one_of_torchs_lay
     assert [each(x)[1] for each in duplicates] == [False, False]
 
 
-def test_training_is_intercepted_throughout(fakes):
-    fakes.add()
-    model = Model(6)
-    with torch.enable_grad(), amdtune.tuned(intercept="dispatch"):
-        for _ in range(8):
-            model(x).sum().backward()
-    assert all(model.intercepted)
-
-
 def test_a_new_block_whose_module_has_stepped_aside_reports_only_that(fakes):
     fakes.add()
     model = Model(6)
