@@ -50,12 +50,13 @@ class Standings:
             self._narrow()
 
     def _admit_compiled_forms(self) -> None:
-        """Not in a layout that has lost. Compiling hides copies that channels-last needs, so that must lose clearly."""
+        """In one layout. Compiling hides copies that channels-last needs, so that must lose clearly."""
         waiting, self._waiting, times = self._waiting, set(), self.times
         layouts = self._in_channels_last, set(self._seconds) - self._in_channels_last
         turned, plain = (min((times[form] for form in layout if form in times), default=0) for layout in layouts)
-        if turned and plain and not plain <= turned <= plain * _CLEAR_LOSS:
-            lost = waiting & layouts[turned < plain]
+        if turned:
+            has_lost = 0 < plain * _CLEAR_LOSS < turned
+            lost = waiting & layouts[not has_lost]
             self.forms = [form for form in self.forms if form not in lost]
 
     def _narrow(self) -> None:

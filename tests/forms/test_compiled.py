@@ -207,6 +207,21 @@ def test_wrong_code_never_serves(monkeypatch):
     assert "no compile: its result is not stock's" in notes(function)
 
 
+@pytest.mark.parametrize(
+    ("elements", "error", "tolerance", "form"),
+    [(1, 2e-4, None, "compile"), (1, 4e-4, None, "stock"), (160, 2e-4, None, "stock"), (1, 2e-4, 1e-4, "stock")],
+)
+def test_only_a_few_elements_may_pass_the_default_limit(monkeypatch, elements, error, tolerance, form):
+    off = error * (torch.arange(160) < elements).view_as(x)
+
+    def compile_(graph, *_):
+        return lambda *args: [out + off if out.numel() else out for out in graph(*args)]
+
+    monkeypatch.setattr(_private, "compile_with_inductor", compile_)
+    settle(function := tuned(lambda x: x.clamp(-1, 1), tolerance=tolerance), x)
+    assert (verdict(function).form, "not stock's" in notes(function)) == (form, form == "stock")
+
+
 def test_a_wrong_write_to_an_input_is_found_and_undone(monkeypatch):
     def wrong(graph, *_):
         return lambda *args: (graph(*args), args[-1].add_(1))[0]
@@ -358,9 +373,9 @@ def test_blocks_serve_a_new_size_while_the_whole_has_code_for_the_first(graphs, 
 
 @pytest.mark.parametrize(
     ("turned", "compiled"),
-    [(0.9, {"compile+channels_last"}), (1.1, {"compile", "compile+channels_last"}), (1.5, {"compile"})],
+    [(0.9, {"compile+channels_last"}), (1.1, {"compile+channels_last"}), (1.5, {"compile"})],
 )
-def test_a_layout_that_lost_is_not_compiled(fakes, graphs, seconds, turned, compiled):
+def test_only_one_layout_is_compiled(fakes, graphs, seconds, turned, compiled):
     fakes.add("conv2d")
     seconds["intercept+channels_last"] = turned
     model, image = tuned(nn.Conv2d(4, 4, 3), keep_strides=False), torch.randn(2, 4, 9, 9)

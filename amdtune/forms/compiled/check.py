@@ -3,7 +3,9 @@
 The compiled graph runs first, as a rehearsal that is undone. Then the function runs eagerly, for the user.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from amdtune.tuning import memory
 # Relative to the largest element. Roundings add up over a model, and a fused kernel makes other ones than stock.
 _RTOL = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-9}
 _GPU_FP32_RTOL = 5e-3  # convolutions may use TF32
+_OUTLIERS = 3  # times the limit. Among millions of elements, a few have far more rounding error than the rest
 
 
 class Rehearsal(NamedTuple):
@@ -71,7 +74,8 @@ def tolerance_for(dtypes: Collection[torch.dtype], device: torch.device) -> Tole
 
 
 class Check(NamedTuple):
-    tolerances: Sequence[Tolerance]
+    tolerances: Sequence[Tolerance] | None  # the user's
+    default: Tolerance
     keeps_strides: bool
 
     def graphs_agree(self, compiled: Rehearsal, eager: Rehearsal, inputs: Sequence[Any]) -> bool:
@@ -104,5 +108,11 @@ class Check(NamedTuple):
         if not (stock.numel() and (stock.dtype in _RTOL or stock.is_complex())):
             return _is_same(ours, stock)
         scale = stock.abs().nan_to_num_(0, 0, 0).max().item()
-        bound = min(tolerance.atol + tolerance.rtol * scale for tolerance in self.tolerances)
-        return torch.allclose(ours, stock, rtol=0, atol=bound, equal_nan=True)
+        bound = min(tolerance.atol + tolerance.rtol * scale for tolerance in self.tolerances or [self.default])
+        is_within = partial(torch.allclose, ours, stock, 0, equal_nan=True)
+        if is_within(bound):
+            return True
+        if self.tolerances or not is_within(_OUTLIERS * bound):
+            return False
+        error, size = (each.nan_to_num(0, 0, 0).div_(scale).norm().item() for each in (ours - stock, stock))
+        return bool(error <= self.default.rtol * size < math.inf)

@@ -214,7 +214,7 @@ class _Attempt:
         """Stock's result, and why the graph may not serve."""
         form, graph, inputs, policy = self.form, stopped.graph, stopped.inputs, self.stay.policy
         as_stock = (lambda function, *args: function(*args)) if form.avoids_stock else self._aside
-        judge = check.Check(policy.tolerance or [graph.tolerance], keeps_strides=policy.keep_strides is not False)
+        judge = check.Check(policy.tolerance, graph.tolerance, keeps_strides=policy.keep_strides is not False)
         began, reason = time.perf_counter(), None
         try:
             is_blank = self._aside(check.is_blank, given)
