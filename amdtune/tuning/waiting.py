@@ -17,7 +17,7 @@ from amdtune.tuning.timing import Timing
 UNTIMED = Timing(0, 0)
 
 _SLOWEST_LAUNCH = 2e-4  # seconds. A stock that keeps the host for longer is doing something that a rival may not
-_HOST_WORK = 2  # a model's host time is at least so many times that of its tunable calls
+_HOST_WORK = 3  # an intercepted model's host time is at least so many times that of its tunable calls
 
 
 @dataclass(eq=False)

@@ -81,7 +81,7 @@ def test_a_decorator_stands_aside_until_its_calls_are_tuned(fakes, results):
 @pytest.mark.usefixtures("never_idle")
 @pytest.mark.parametrize(
     ("launch", "intercepting", "policy", "looks_again"),
-    [(0.6, 0.6, {}, False), (0.4, 0.6, {}, True), (0.6, 0.4, {}, True), (0.6, 0.6, {"keep_strides": False}, True)],
+    [(0.6, 0.6, {}, False), (0.3, 0.6, {}, True), (0.6, 0.4, {}, True), (0.6, 0.6, {"keep_strides": False}, True)],
 )
 def test_a_host_bound_decorator_stays_aside_if_nothing_can_gain(
     fakes, monkeypatch, launch, intercepting, policy, looks_again

@@ -88,7 +88,7 @@ def test_a_call_that_cannot_repay_a_compiler_waits_until_it_has(fakes, monkeypat
 
 
 @pytest.mark.parametrize("on_miss", ["tune", "later"])
-@pytest.mark.parametrize(("launch", "compiles"), [(0.4, True), (0.6, False)])
+@pytest.mark.parametrize(("launch", "compiles"), [(0.3, True), (0.4, False)])
 def test_nothing_is_compiled_for_a_whole_call_that_waits_for_the_host(fakes, monkeypatch, on_miss, launch, compiles):
     compiler = Compiler(fakes, monkeypatch, only=0.5)
     monkeypatch.setattr(Waiting, "launch_seconds", launch * STOCK_SECONDS)
