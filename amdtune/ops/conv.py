@@ -148,6 +148,8 @@ def _awkward_cases(t: str) -> Cases:
     yield conv("depthwise", spec(t, 2, 12, 17, 15), spec(t, 24, 1, 7, 7), padding=(3, 3))
     yield conv("depthwise_last", in_channels_last(image), spec(t, 32, 1, 3, 3), stride=(2, 2), padding=(1, 1))
     yield conv("strided", spec(t, 2, 16, 101), spec(t, 20, 16, 5), stride=(2,), padding=(2,))
+    yield conv("depthwise_runs", spec(t, 2, 3, 9, 24), spec(t, 6, 1, 3, 3), padding=(1, 1))
+    yield conv("depthwise_sound", spec(t, 2, 6, 40), spec(t, 6, 1, 7), padding=(3,), bias=False)
     yield conv("long_depthwise", spec(t, 2, 6, 200), spec(t, 6, 1, 65), padding=(64,), bias=False)
     yield conv("causal", video, spec(t, 16, 16, 3, 3, 3), padding=(0, 1, 1))
     yield conv(

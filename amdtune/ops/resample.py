@@ -98,6 +98,7 @@ class Bilinear(Resample):
 
     def awkward_cases(self, t: str) -> Cases:
         yield "doubled", spec(t, 2, 6, 8, 16, gap=1, skip=1), (16, 32), False, None, None
+        yield "doubled_runs", spec(t, 2, 6, 5, 24), (10, 48), True, None, None
         yield "corners", in_channels_last(spec(t, 1, 40, 5, 7)), (13, 4), True, None, None
         yield "doubled_corners", in_channels_last(spec(t, 2, 5, 3, 7)), (6, 14), True, None, None
         yield "scaled", spec(t, 1, 3, 11, 10), (18, 7), False, 1.7, 0.75

@@ -204,6 +204,23 @@ def odd_convolutions():
         yield name, specs, "stock", OPS[name.split()[0]].stock
 
 
+def odd_products():
+    def columns(dtype, *shape):
+        return spec(dtype, *shape, order=(1, 0))
+
+    scores = spec(T, 16, 4096, 64), spec(T, 16, 64, 4096, order=(0, 2, 1)), None, 0.0, 0.125
+    fp8 = spec("float8_e4m3fn", 4096, 4096), columns("float8_e4m3fn", 4096, 4096)
+    scales = columns("float32", 4096, 32), columns("float32", 32, 32)
+    query, key = (spec(T, 1, 32, length, 128) for length in (512, 4096))
+    for name, specs in {
+        "addmm 16 x 4096 x 4096 scores": scores,
+        "int_mm 4096^3 row-major": (spec("int8", 4096, 4096),) * 2,
+        "block_scaled_mm 4096^3": (*fp8, *scales, None, "torch.bfloat16"),
+        "attention_lower_right 512 of 4096 tokens": (query, key, key, None, 0.0, True, None, False),
+    }.items():
+        yield name, specs, "stock", OPS[name.split()[0]].stock
+
+
 def matrix_cases():
     square = spec(T, 4096, 4096)
     yield "linear 4096^3", (square, square, None), "stock", F.linear
@@ -222,6 +239,7 @@ def matrix_cases():
         yield f"{op} {list(x.shape)} channels-last", last, "stock", OPS[op].stock
         yield f"{op} {list(x.shape)} with bias", (x, weight, spec(T, channels), *geometry), "stock", OPS[op].stock
     yield from odd_convolutions()
+    yield from odd_products()
     attention = OPS["scaled_dot_product_attention"]
     for heads, size, causal in [(16, 40, False), (32, 64, False), (32, 64, True), (24, 128, False), (24, 128, True)]:
         specs = *[spec(T, 1, heads, 4096, size)] * 3, None, 0.0, causal, None, False
@@ -236,7 +254,7 @@ def test_matrix_kernels(case, device, versus, figures):
     name, specs, baseline_name, baseline = case
     op = name.split()[0]
     sets = argument_sets(op, specs, device)[:4]
-    winner, graph = fastest("triton", op, sets)
+    winner, graph = fastest("torch" if op == "int_mm" else "triton", op, sets)
     ours, theirs = versus(graph, Replayed(baseline, sets), rounds=5)
     row = name.replace("scaled_dot_product_", "")
     columns = {"candidate": winner, "us": math.ceil(ours / 4 / graph.calls * 1e6), "baseline": baseline_name}

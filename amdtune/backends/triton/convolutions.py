@@ -11,7 +11,7 @@ from amdtune.backends.torch import dnn
 from amdtune.backends.triton import bf16_parts, restated
 from amdtune.backends.triton.offer import Offer, reduced_fp32
 from amdtune.kernels.chip import Chip
-from amdtune.kernels.triton import conv, conv_taps, depthwise, library_conv, library_gradient
+from amdtune.kernels.triton import conv, conv_taps, depthwise, depthwise_runs, library_conv, library_gradient
 from amdtune.kernels.triton.conv_call import Conv
 from amdtune.kernels.triton.launch import Schedule, dot_precision, most_promising
 from amdtune.kernels.views import as_planes, is_vector
@@ -94,6 +94,13 @@ _PLAIN = [
         lambda *specs: Conv(*specs).refusal(),
         lambda chip, *specs: depthwise.schedules(chip, Conv(*specs)),
         lambda chip, schedule, result, *specs: depthwise.Depthwise(chip, schedule, result, Conv(*specs)),
+    ),
+    Offer(
+        "runs",
+        [depthwise_runs],
+        lambda *specs: depthwise_runs.refusal(Conv(*specs)),
+        lambda chip, *specs: depthwise_runs.schedules(chip, Conv(*specs)),
+        lambda chip, schedule, result, *specs: depthwise_runs.DepthwiseRuns(chip, schedule, result, Conv(*specs)),
     ),
     _library_offer("library_channels_last", to_channels_last=True),
     _library_offer("library_then_bias", to_channels_last=False),

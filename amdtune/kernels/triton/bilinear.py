@@ -8,9 +8,10 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv, next_power_of_2
 from amdtune.kernels.triton.channelwise import image_strides
-from amdtune.kernels.triton.launch import Schedule, free, prepare, streaming
+from amdtune.kernels.triton.launch import Schedule, free, prepare, streaming, whole
 from amdtune.kernels.triton.positions import divide
-from amdtune.kernels.views import allocator, channels_last
+from amdtune.kernels.triton.runs import has_runs, load_window, store_run
+from amdtune.kernels.views import allocator, channels_last, itemsize
 from amdtune.ops import TensorSpec
 from amdtune.ops.resample import source_steps
 
@@ -70,53 +71,56 @@ def _shares(position, size, step, half):
 
 
 @triton.jit
-def _two_of_three(before, own, after, shares):
-    return shares[0] * before + (1.0 - shares[0]) * own, shares[1] * after + (1.0 - shares[1]) * own
-
-
-@triton.jit
-def _doubled_row(row, w, width, x_width, shares, inside):
-    """With masks in place of clamped positions, the three loads share one address."""
-    before = tl.load(row - x_width, inside & (w > 0), 0.0).to(tl.float32)
-    after = tl.load(row + x_width, inside & (w < width - 1), 0.0).to(tl.float32)
-    return _two_of_three(before, tl.load(row, inside).to(tl.float32), after, shares)
+def _mixed(own, other, share):
+    return share * other + (1.0 - share) * own
 
 
 @triton.jit
 def _doubled(
     x, out, channels, height, width, area, x_batch, x_channel, x_height, x_width, step_h, step_w, half,
-    CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, INDEX: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, RUN: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """Each input pixel gives four outputs, which share their loads."""
-    n, c, p = _tile(channels, area, BC, BP, INDEX)
-    c, p = c[:, :, None], p[:, :, None]
-    h, w = divide(p, width)
-    inside = (c < channels) & (p < area)
-    down, across = _shares(h, height, step_h, half), _shares(w, width, step_w, half)
-    x += n * x_batch + (c * x_channel + (h.to(INDEX) * x_height + w.to(INDEX) * x_width))
-    above = _doubled_row(x - tl.where(h > 0, x_height, 0), w, width, x_width, across, inside)
-    level = _doubled_row(x, w, width, x_width, across, inside)
-    below = _doubled_row(x + tl.where(h < height - 1, x_height, 0), w, width, x_width, across, inside)
-    left, right = _two_of_three(above[0], level[0], below[0], down), _two_of_three(above[1], level[1], below[1], down)
+    """Each input pixel gives four outputs, which share their loads. A tile is BP runs."""
+    n, c, p = _tile(channels, area // RUN, BC, BP, INDEX)
+    h, w = divide(p, width // RUN)
+    p, w, inside = p * RUN, w * RUN, (c < channels) & (p < area // RUN)
+    x += n * whole(x_batch, RUN) + (c * whole(x_channel, RUN) + w.to(INDEX) * x_width)
+    level = load_window(x + h.to(INDEX) * whole(x_height, RUN), w, width, x_width, inside, RUN, 1)
+    down = _shares(h, height, step_h, half)
     for line in tl.static_range(2):
-        pair, side = p + (h + line) * width, tl.arange(0, 2)[None, None, :]
+        beside = tl.minimum(h + 1, height - 1) if line else tl.maximum(h - 1, 0)
+        other = load_window(x + beside.to(INDEX) * whole(x_height, RUN), w, width, x_width, inside, RUN, 1)
+        mixed, results = (), ()  # type: tuple[Any, ...], tuple[Any, ...]
+        for each in tl.static_range(RUN + 2):
+            mixed += (_mixed(level[each], other[each], down[line]),)
+        for each in tl.static_range(RUN):
+            back, forth = _shares(w + each, width, step_w, half)
+            results += (_mixed(mixed[each + 1], mixed[each], back), _mixed(mixed[each + 1], mixed[each + 2], forth))
+        first = (p + (h + line) * whole(width, RUN)) * 2
         if CHANNELS_LAST:
-            at = ((n * 2 * area + pair) * 2 + side) * channels + c
+            for side in tl.static_range(2):
+                at = (n * 4 * area + first + side) * channels + c
+                tl.store(out + at, results[side].to(out.dtype.element_ty), inside)
         else:
-            at = ((n * channels + c) * 2 * area + pair) * 2 + side
-        tl.store(out + at, tl.where(side == 0, left[line], right[line]).to(out.dtype.element_ty), inside)
+            store_run(out + ((n * channels + c) * 4 * whole(area, RUN) + first), results, inside)
 
 
 @triton.jit
 def _bilinear(
     x, out,
     channels, height, width, out_width, area, x_batch, x_channel, x_height, x_width, step_h, step_w, half, doubles,
-    CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, DOUBLED_BP: tl.constexpr, INDEX: tl.constexpr,
+    in_runs, CHANNELS_LAST: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr, DOUBLED_BP: tl.constexpr,
+    RUN: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    if doubles:
+    if RUN > 1 and in_runs:
         _doubled(
             x, out, channels, height, width, area, x_batch, x_channel, x_height, x_width, step_h, step_w, half,
-            CHANNELS_LAST, BC, DOUBLED_BP, INDEX,
+            CHANNELS_LAST, BC, DOUBLED_BP, RUN, INDEX,
+        )  # fmt: skip
+    elif doubles:
+        _doubled(
+            x, out, channels, height, width, area, x_batch, x_channel, x_height, x_width, step_h, step_w, half,
+            CHANNELS_LAST, BC, DOUBLED_BP, 1, INDEX,
         )  # fmt: skip
     else:
         _resized(
@@ -130,7 +134,7 @@ def refusal(_: TensorSpec, size: tuple[int, int], *__: Any) -> str | None:
 
 
 def schedules(chip: Chip, x: TensorSpec, *_: Any) -> list[Schedule]:
-    channels = min(next_power_of_2(x.shape[1]), 64 if x.strides[1] == 1 else _PLANES_PER_TILE)
+    channels = min(next_power_of_2(x.shape[1]), 256 if x.strides[1] == 1 else _PLANES_PER_TILE)
     return [streaming(chip, 8, channels, _TILE // channels)]
 
 
@@ -143,11 +147,14 @@ class Bilinear:
         step_h, step_w = source_steps(*specs)
         doubles = (out_height, out_width) == (2 * height, 2 * width) and not any(specs[3:])
         doubled_pixels = tile_pixels if last else tile_pixels // 2  # a planar tile takes more registers
-        area, pixels = (height * width, doubled_pixels) if doubles else (area, tile_pixels)
+        run = 8 // itemsize(x) if x.strides[3] == 1 and not last else 1  # doubled, it is the widest store
+        in_runs = doubles and has_runs(x)
+        area, pixels = (height * width, doubled_pixels * (run if in_runs else 1)) if doubles else (area, tile_pixels)
         self._launch = prepare(
             _bilinear, chip, schedule, [batch * cdiv(channels, tile_channels) * cdiv(area, pixels)], [x, out],
             channels=channels, **free(height=height, width=width, out_width=out_width, area=area), **image_strides(x),
             step_h=step_h, step_w=step_w, half=0.0 if align_corners else 0.5, **free(doubles=doubles),
+            **free(in_runs=in_runs), RUN=run,
             CHANNELS_LAST=last, BC=tile_channels, BP=tile_pixels, DOUBLED_BP=doubled_pixels,
         )  # fmt: skip
         self._new = allocator(out, chip.device)

@@ -14,7 +14,7 @@ from amdtune.kernels.triton import channelwise, conv_phases
 from amdtune.kernels.triton.conv_call import Conv, staged, staging
 from amdtune.kernels.triton.conv_phases import first_pixel
 from amdtune.kernels.triton.launch import Free, Schedule, free, most_promising, nearby, prepare
-from amdtune.kernels.triton.positions import digits, divide, free_3d, position
+from amdtune.kernels.triton.positions import count_up, digits, divide, free_3d, position
 from amdtune.kernels.triton.tiles import LONGEST_SIDE, count_tiles, matrix_schedules, matrix_space, never_empty
 from amdtune.kernels.views import Planes, allocator, as_3d, as_planes, broadcast_strides, itemsize, planes_of
 from amdtune.ops.spec import TensorSpec
@@ -104,16 +104,22 @@ def _implicit_gemm(
         weight += lane[:, None] * w_channel
 
     total = tl.zeros([BN, BM] if SWAP else [BM, BN], tl.float32)
+    # The next step's tap and channel. To divide for them would hold up the step's matrix instructions.
+    next_i, next_j, next_k, next_channel = tl.cast(0, INDEX), tl.cast(0, INDEX), tl.cast(0, INDEX), tl.cast(0, INDEX)
     for step in range(steps):  # one loop: loads are pipelined across taps
         if PACKED:
             term = step * BK + lane
             tap, channel, is_term = term[None, :] // PACKED, term[None, :] % PACKED, term < PACKED * TAPS
             in_weight = term[:, None] // PACKED * w_tap + term[:, None] % PACKED * w_channel
+            i, j, k = digits(tap, KERNEL)
         else:
-            tap, channel = tl.cast(step % TAPS, INDEX), tl.cast(step // TAPS * BK, INDEX)
+            i, j, k, channel = next_i, next_j, next_k, next_channel
+            next_k, carry = count_up(k, 1, KERNEL[2])
+            next_j, carry = count_up(j, carry, KERNEL[1])
+            next_i, carry = count_up(i, carry, KERNEL[0])
+            next_channel += carry * BK
             is_term = tl.full([BK], 1, tl.int1) if EVEN_K else channel + lane < channels
-            in_weight = tap * w_tap + channel * w_channel
-        i, j, k = digits(tap, KERNEL)
+            in_weight = ((i * KERNEL[1] + j) * KERNEL[2] + k) * w_tap + channel * w_channel
         if REPLICATE:
             in_x = _nearest(d + i * GAP[0], depth, PADDED[0]) * x_depth
             in_x += _nearest(h + j * GAP[1], height, PADDED[1]) * x_height

@@ -20,6 +20,16 @@ def digits(number, SIDES: tl.constexpr):
 
 
 @triton.jit
+def count_up(digit, carry, SIDE: tl.constexpr):
+    """A digit of a counter after a carry of 0 or 1, and its own carry."""
+    if SIDE > 1:
+        digit += carry
+        carry = (digit == SIDE).to(digit.dtype)
+        digit = tl.where(digit == SIDE, 0, digit)
+    return digit, carry
+
+
+@triton.jit
 def divide(number, size):
     """The quotient and the remainder. Without a sign, they take half the instructions."""
     if number.dtype == tl.int32:

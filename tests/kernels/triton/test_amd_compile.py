@@ -40,6 +40,7 @@ def model_calls(t):
     yield Case("conv2d", "vae", (image, spec(t, 256, 256, 3, 3), vector, (1, 1), (1, 1), (1, 1), 1))
     yield Case("conv3d", "vae", (video, spec(t, 128, 128, 3, 3, 3), None, (1, 1, 1), (0, 0, 0), (1, 1, 1), 1))
     yield Case("conv2d", "depthwise", (image, spec(t, 256, 1, 7, 7), vector, (1, 1), (3, 3), (1, 1), 256))
+    yield Case("conv2d", "runs", (image, spec(t, 256, 1, 3, 3), vector, (1, 1), (1, 1), (1, 1), 256))
     cubes, ones = channels_last(spec(t, 128, 128, 3, 3, 3)), (1, 1, 1)
     plain, out = (video, cubes, spec(t, 128), ones, ones, ones, 1), channels_last(spec(t, 1, 128, 17, 260, 260))
     yield Case("fused_conv", "upsampled", (*plain, (0, 1, 1), "replicate", (2, 2, 2), out))
