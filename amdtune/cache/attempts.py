@@ -8,7 +8,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 from filelock import FileLock
 
@@ -28,12 +28,14 @@ class Attempts:
     def __init__(self, results: Results) -> None:
         self._path = Path(f"{results.path}.{uuid.uuid4().hex}{_SUFFIX}") if results.is_on_disk else None
         self._cleanup = contextlib.ExitStack()
-        self._locked, self._writing = False, threading.RLock()
+        self._note: BinaryIO | None = None  # it stays open: opening it for each run of a race adds up to seconds
+        self._writing = threading.RLock()
 
     def __enter__(self) -> "Attempts":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._path = None
         with contextlib.suppress(OSError):
             self._cleanup.close()
 
@@ -43,11 +45,13 @@ class Attempts:
             if self._path is None:
                 return
             try:
-                if not self._locked:
+                if self._note is None:
                     self._cleanup.enter_context(_owning(self._path))
+                    self._note = self._cleanup.enter_context(self._path.open("wb", buffering=0))
                     self._cleanup.enter_context(_when_the_console_closes(self._withdraw))
-                    self._locked = True
-                self._path.write_bytes(file.encode(epitaph) if epitaph else b"")
+                size = self._note.tell()
+                self._note.seek(0)
+                self._note.write((file.encode(epitaph) if epitaph else b"").ljust(size))
             except OSError:  # the results cannot be saved here either, which has its own warning
                 self._path = None
 
