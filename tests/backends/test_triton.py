@@ -96,7 +96,7 @@ def test_the_advice_to_install_fits_the_platform(monkeypatch, platform, version,
     assert advice in reason
 
 
-RELEASED = "activation attention bilinear channel_norm conv gemm grouped library_conv normalize resample row_norm"
+RELEASED = "activation attention channel_norm conv gemm grouped library_conv resample row_norm"
 
 
 def version_of(file, root=versions._ROOT):

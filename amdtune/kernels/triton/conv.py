@@ -91,17 +91,18 @@ def _implicit_gemm(
     d = d * step_d + first_pixel(phase_d, PADDING[0], FACTOR[0])
     h = h * step_h + first_pixel(phase_h, PADDING[1], FACTOR[1])
     w = w * step_w + first_pixel(phase_w, PADDING[2], FACTOR[2])
-    x += image * x_batch + group * channels * x_channel
+    # A step moves one pointer, and the tile keeps its offsets from that. Moving each row would take a wide product.
+    x_tile = image * x_batch + group * channels * x_channel
     if not REPLICATE:
-        x += d * x_depth + h * x_height + w * x_width
-    weight += ((phase * tl.num_programs(1) + group) * filters + tl.minimum(n, filters - 1)) * w_filter
+        x_tile += d * x_depth + h * x_height + w * x_width
+    weight_tile = ((phase * tl.num_programs(1) + group) * filters + tl.minimum(n, filters - 1)) * w_filter
     lane = tl.arange(0, BK).to(INDEX)
     if PACKED:
         steps = (PACKED * TAPS + BK - 1) // BK
     else:
         steps = never_empty(tl.cdiv(channels, BK) * TAPS, NVIDIA)
-        x += lane[None, :] * x_channel
-        weight += lane[:, None] * w_channel
+        x_tile += lane[None, :] * x_channel
+        weight_tile += lane[:, None] * w_channel
 
     total = tl.zeros([BN, BM] if SWAP else [BM, BN], tl.float32)
     # The next step's tap and channel. To divide for them would hold up the step's matrix instructions.
@@ -128,8 +129,8 @@ def _implicit_gemm(
         else:
             in_x = i * GAP[0] * x_depth + j * GAP[1] * x_height + k * GAP[2] * x_width
             inside = is_term[None, :] & _inside(i, j, k, d, h, w, depth, height, width, KERNEL, PADDED, GAP)
-        left = tl.load(x + (in_x + channel * x_channel), inside, 0.0)
-        right = tl.load(weight + in_weight, is_term[:, None], 0.0)
+        left = tl.load(x + (in_x + channel * x_channel) + x_tile, inside, 0.0)
+        right = tl.load(weight + in_weight + weight_tile, is_term[:, None], 0.0)
         if SWAP:
             total = tl.dot(tl.trans(right), tl.trans(left), total, input_precision=PRECISION)
         else:
