@@ -18,6 +18,8 @@ def on_the_gpu_if_any(monkeypatch):
     if torch.cuda.is_available():
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         torch.set_default_tensor_type(torch.cuda.FloatTensor)
+        # Dynamo would put a module's floats in tensors there too, and could then not read them.
+        monkeypatch.setattr(torch._dynamo.config, "specialize_float", True)
     yield
     if torch.cuda.is_available():
         torch.set_default_tensor_type(torch.FloatTensor)

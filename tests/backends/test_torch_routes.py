@@ -8,7 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from amdtune.backends import offers
 from amdtune.backends.torch import chunked_attention, conv, conv_taps
+from amdtune.ops import OPS
 from amdtune.ops.cases import Case, cases, spec
+from amdtune.tuning.samples import random_args
 from tests.contract import sample_of, verify
 
 ATTENTION = "scaled_dot_product_attention"
@@ -131,9 +133,10 @@ def test_outputs_that_see_only_padding_are_kept_from_onednn(monkeypatch):
     """In channels-last it would end the process."""
     monkeypatch.setattr(conv, "WORKSPACE_BYTES", 2**7)
     specs = spec("float16", 2, 16, 2, 1), spec("float16", 16, 16, 2, 1), None, (2, 2), (2, 3), (1, 2), 1
-    args = sample_of(case := Case("conv2d", "", specs), CPU).args
+    args = random_args(OPS["conv2d"], specs, CPU)
     assert [each.name for each in offers("torch", "conv2d", args)[0] if not each.refusal(args)] == ["gemm"]
-    assert_right("gemm", case, CPU)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # with fp16 instructions, stock itself crashes
+    assert_right("gemm", Case("conv2d", "", specs), CPU)
 
 
 IMAGE = Case(

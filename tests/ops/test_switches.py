@@ -55,7 +55,7 @@ def test_torchs_settings_enter_the_keys_and_a_worker_can_restore_them():
     prelude = """
 import json, types, torch
 state = types.SimpleNamespace(tunable=False, flash=torch._C._ROCmFABackend.Default, immediate=False)
-torch.version.hip = "7.0.0"
+torch.version.hip, torch.cuda.device_count = "7.0.0", lambda: 0
 for getter, setter, name in [
     ("_cuda_tunableop_is_enabled", "_cuda_tunableop_enable", "tunable"),
     ("_get_rocm_fa_preferred_backend", "_set_rocm_fa_preferred_backend", "flash"),
