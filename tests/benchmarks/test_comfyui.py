@@ -83,13 +83,15 @@ def settle(prompt):
 
 
 @pytest.fixture
-def measure(in_turn, figures):
+def measure(comfy, in_turn, figures):
     def measure(row, node, model, job):
         kind = NODE_CLASS_MAPPINGS[node]
         (tuned,) = kind().tune(**dict.fromkeys(kind.INPUT_TYPES()["required"], model))
         prompts, seconds = {"stock": partial(job, model), "tuned": partial(job, tuned)}, []
 
         def timed(side):
+            if node == "AmdtuneModel":  # a change between clones takes ComfyUI as long as a step
+                comfy.model_management.load_models_gpu([model if side == "stock" else tuned])
             seconds.append((side, timing.time_once(DEVICE, prompts[side])[1]))
             return seconds[-1][1]
 
