@@ -39,7 +39,7 @@ _lock = threading.RLock()
 _registered: dict[str, dict[tuple[str, str], Candidate]] = {}  # by op; the inner dicts are replaced, never changed
 _plugins: dict[str, str] = {}  # why each failed to load; empty if it did not
 _plugins_loaded = False
-changes = 0  # to the set of candidates
+changes = 0  # to the registered candidates
 on_change: list[Callable[[], None]] = []
 
 
@@ -87,13 +87,13 @@ def _pure(name: str, candidate: Candidate) -> Candidate:
 
 
 def _replace(op: str, candidates: dict[tuple[str, str], Candidate]) -> None:
+    global changes
     _registered[op] = candidates
+    changes += 1
     announce_change()
 
 
 def announce_change() -> None:
-    global changes
-    changes += 1
     for notify in on_change:
         notify()
 

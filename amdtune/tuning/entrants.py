@@ -62,7 +62,7 @@ def entrants(
             if call.op in test.ops and thrift and thrift(backend, None):
                 left_out[backend] = True
             elif call.op in test.ops and backend not in measured:
-                field.self_tests.extend([] if borrowed else [test])
+                field.self_tests.extend([] if borrowed or test.is_overdue() else [test])
                 field.absent.append(Trial(backend, "", reason=gate.UNTESTED))
             elif is_miss(stored, policy):
                 test.start()

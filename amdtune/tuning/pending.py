@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from functools import partial
 
 from amdtune import _private
-from amdtune.backends import registry
 from amdtune.cache.families import families_of
 from amdtune.choice import choose, is_miss
 from amdtune.ops import OPS, stock_of
@@ -66,7 +65,7 @@ def by_stake() -> list[Waiting]:
 
 def finish(each: Waiting) -> None:
     stored = families_of(each.policy.results).find_on(each.call, each.device).entry
-    each.time_saved, each.registry_changes = choose(each.call, each.policy, stored).time_saved, registry.changes
+    each.time_saved = choose(each.call, each.policy, stored).time_saved
     each.done = True
     QUEUE.pop(_name(each), None)
 

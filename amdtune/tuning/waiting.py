@@ -35,7 +35,6 @@ class Waiting:
     passed_over: bool = False  # its turn came, and it could not be raced
     deadline: float = math.inf
     time_saved: float = 0.0  # by its winner on each hit, once the queue is done with it
-    registry_changes: int = 0  # by then
     # What a whole call has learnt of it.
     stock: Timing = UNTIMED
     company: Sequence["Waiting"] = ()  # all that the same eager whole call has queued

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
+from amdtune import _private
 from amdtune.backends import registry
 from amdtune.cli import main, selftest
 from amdtune.tuning import timing, worker
@@ -218,6 +219,22 @@ def test_a_slow_test_keeps_to_the_budget_and_its_candidates_join_later(held_test
     registry.on_change.remove(changed.set)
     assert tuned_gelu().backend == "rocblas"
     assert held_test.starts == 1
+
+
+def test_only_a_decorator_that_awaits_the_test_looks_again_when_it_ends(held_test, monkeypatch):
+    monkeypatch.setattr(gate, "PATIENCE_SECONDS", 0)
+    x, looks = torch.randn(4, 8), []
+
+    def function(op):
+        return lambda: (looks.append(bool(_private.function_modes())), op(x))
+
+    awaits, other = (amdtune.tuned(function(op), backends=["rocblas"]) for op in (F.gelu, F.silu))
+    for _ in range(4):
+        awaits(), other()
+    held_test.set()
+    assert gate.gate_of("rocblas", CPU)._done.wait(60)
+    awaits(), other()
+    assert looks[-4:] == [False, False, True, False]
 
 
 def test_a_terminal_gets_a_progress_line(held_test, capsys, monkeypatch):

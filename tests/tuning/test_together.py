@@ -100,8 +100,8 @@ def test_nothing_is_compiled_for_a_whole_call_that_waits_for_the_host(fakes, mon
 def test_other_calls_race_while_a_self_test_runs(fakes, monkeypatch):
     norm, run, runs_before_the_wait = fakes.add("layer_norm"), model_of(w10=9), []
     monkeypatch.setattr("amdtune.tuning.entrants.Entrants.are_costly", True)
-    test = Mock(ops=["linear"], wait=lambda _: runs_before_the_wait.append(norm.calls) or False)
-    monkeypatch.setattr(gate, "untested", lambda backend, *_: test if backend == "hipblaslt" else None)
+    test = Mock(ops=["linear"], is_overdue=bool, wait=lambda _: runs_before_the_wait.append(norm.calls) or False)
+    monkeypatch.setattr(gate, "untested", lambda backend, *_, **__: test if backend == "hipblaslt" else None)
     amdtune.tuned(lambda: (run(), F.layer_norm(x, [8])), backends=["fake", "hipblaslt"])()
     assert runs_before_the_wait[0] > 0
 

@@ -88,6 +88,10 @@ class Gate:
                     line.update()
         return self._done.is_set()
 
+    def is_overdue(self) -> bool:
+        """No call waits for it any longer."""
+        return self._deadline is not None and time.monotonic() >= self._deadline
+
     def _has_lost_builds(self, findings: Findings) -> bool:
         """As in a new container. Building them again must not fall to a user's call."""
         return bool(findings.built and findings.built.difference(registry.native(self.backend).built_files()))
