@@ -347,7 +347,8 @@ class RowNormBackward(_Gradients):
         grad_pitch, x_pitch = (view.pitch if view else width for view in views)
         programs, share = cdiv(height, tile_rows), tile_rows
         if call.with_parameters:  # each program's sums cost as much memory as four of its rows
-            programs, share = chip.split(1, height, max(16, tile_rows), max(2, _WAVES_PER_CU // schedule.warps))
+            waves = _WAVES_PER_CU // min(2, schedule.stages)  # half as many do, if they load ahead
+            programs, share = chip.split(1, height, max(16, tile_rows), max(2, waves // schedule.warps))
         sums = scratch(programs, 2, width) if call.with_parameters else None
         self._launch = prepare(
             _row_gradients, chip, schedule, [programs], [grad, x, *call[2:5], out, sums],
