@@ -57,7 +57,9 @@ class Turns:
             for other in set(psutil.Process().parent().children()) - {psutil.Process()}:
                 halted.callback(_signal, other, signal.SIGCONT)
                 _signal(other, signal.SIGSTOP)
-            time.sleep(_SECONDS_TO_DRAIN)
+            end = time.monotonic() + _SECONDS_TO_DRAIN
+            while time.monotonic() < end:  # after a sleep, the CPU and the GPU would both start slowly
+                torch.ones(2**24, device="cuda").sum().item()
             yield
 
     def for_the_tuner(self):
