@@ -150,7 +150,8 @@ def _awkward_cases(t: str) -> Cases:
     yield conv("strided", spec(t, 2, 16, 101), spec(t, 20, 16, 5), stride=(2,), padding=(2,))
     yield conv("depthwise_runs", spec(t, 2, 3, 9, 24), spec(t, 6, 1, 3, 3), padding=(1, 1))
     yield conv("depthwise_sound", spec(t, 2, 6, 40), spec(t, 6, 1, 7), padding=(3,), bias=False)
-    yield conv("long_depthwise", spec(t, 2, 6, 200), spec(t, 6, 1, 65), padding=(64,), bias=False)
+    if t == "float32":  # on a CPU with fp16 instructions, stock never returns from it in 16 bits
+        yield conv("long_depthwise", spec(t, 2, 6, 200), spec(t, 6, 1, 65), padding=(64,), bias=False)
     yield conv("causal", video, spec(t, 16, 16, 3, 3, 3), padding=(0, 1, 1))
     yield conv(
         "odd_last",

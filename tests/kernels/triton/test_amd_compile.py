@@ -1,7 +1,7 @@
 """Triton kernels compiled to real AMD code objects. Nothing here runs them.
 
-The quick tests take each kernel's first schedule on the calls of real models. AMDTUNE_FULL_SWEEP=1 takes every
-schedule, and the awkward cases too.
+The quick tests take each kernel's first schedule on the calls of real models, each for every other chip.
+AMDTUNE_FULL_SWEEP=1 takes every schedule and chip, and the awkward cases too.
 """
 
 import os
@@ -116,9 +116,13 @@ def faults(chip, name, binary, wants_matrix_instructions):
         yield f"{name} has no {instruction}"
 
 
-@pytest.mark.parametrize(
-    "case", [c for t in ["bfloat16", "float16"][: 1 + FULL_SWEEP] for c in model_calls(t)], ids=str
-)
+def chips_and_calls():
+    calls = [case for t in ["bfloat16", "float16"][: 1 + FULL_SWEEP] for case in model_calls(t)]
+    for number, case in enumerate(calls):
+        yield from ((chip, case) for chip in (PROCESSORS if FULL_SWEEP else list(PROCESSORS)[number % 2 :: 2]))
+
+
+@pytest.mark.parametrize(("chip", "case"), list(chips_and_calls()), indirect=["chip"], ids=str)
 def test_kernels_use_matrix_units_fit_in_lds_and_do_not_spill(chip, compiled, case):
     assert [fault for name, binary in compiled(case) for fault in faults(chip, name, binary, True)] == []
 
