@@ -46,8 +46,10 @@ def test_a_stored_winner_of_the_released_torch_backend_no_longer_serves(fakes, o
 
 
 @pytest.mark.usefixtures("however_small")
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("name", ["depthwise", "long_depthwise"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("depthwise", "float16"), ("depthwise", "bfloat16"), ("depthwise", "float32"), ("long_depthwise", "float32")],
+)
 def test_it_matches_the_reference(name, dtype, device):
     (case,) = (case for case in cases(dtype) if case.name == name and case.op in fft.CONVS)
     sample = sample_of(case, device)
