@@ -132,8 +132,9 @@ def _backward(*args: Any, **kwargs: Any) -> Any:
     step = _blocks.get(stay) if (stay := CURRENT.get()) else None
     if step is None or step.is_in_a_pass or _private.is_being_traced():
         return _private.run_backward(*args, **kwargs)
+    gradients = step.run(_private.run_backward, args, kwargs)
     step.had_a_backward = True
-    return step.run(_private.run_backward, args, kwargs)
+    return gradients
 
 
 @functools.cache

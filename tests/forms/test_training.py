@@ -1,6 +1,7 @@
 """A `with` block gives each kind of training step one verdict, for both its passes."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -137,6 +138,18 @@ def test_a_new_candidate_brings_a_new_race(fakes, seconds):
         assert [train(model) for _ in range(STEPS)][-1] == {False}
         fake, seconds["intercept"] = fakes.add(), 0.5
         assert [calls_in(fake, lambda: train(model)) for _ in range(STEPS)][-1]
+
+
+def test_a_step_whose_backward_pass_fails_is_no_measurement(fakes):
+    fakes.add()
+    model = Model()
+    for _ in range(3):
+        with block():
+            train(model)
+    with pytest.raises(RuntimeError, match="out of memory"), block() as scope:  # noqa: PT012
+        (out := model(x)).register_hook(Mock(side_effect=RuntimeError("out of memory")))
+        out.sum().backward()
+    assert scope.report().whole_calls[0].times == {"intercept": 4}
 
 
 def test_a_backward_pass_that_fails_leaves_the_block_intercepting(fakes):
