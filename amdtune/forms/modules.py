@@ -90,18 +90,20 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (step := _blocks.get(stay)) and step.is_in_a_pass:
         return call_module(module, *args, **kwargs)
     catch_up(stay)
-    function, args = _function_for(type(module).__qualname__), (module, *args)
+    args, flows = (module, *args), stay.routes.policy.keep_strides is False
+    if stay.kind == "dispatch" and torch.is_grad_enabled():
+        if flows:
+            return call_module(*args, **kwargs)
+        if step is None or step.had_a_backward:
+            step = _next_step(stay, known, args, kwargs)
+        return step.run(call_module, args, kwargs)
+    function = _function_for(type(module).__qualname__)
     with _private.without_function_modes():
         arguments = Arguments(args, kwargs)
-        flows = stay.routes.policy.keep_strides is False
         stays_in_flow = flows and (known.has_images or any(map(layout.is_channels_last, arguments.tensors)))
         race = known.whole_calls.settled(function, arguments, stay.policy)
-    may_train = stay.kind == "dispatch" and torch.is_grad_enabled()
-    if stays_in_flow or (may_train and flows):
+    if stays_in_flow:
         return call_module(*args, **kwargs)
-    if may_train:
-        step = step if step and not step.had_a_backward else _next_step(stay, known, arguments)
-        return step.run(call_module, args, kwargs)
     if race is None or not isinstance(race.winner, Stock):
         return running(known.whole_calls.race, stay.guest(_AS_AROUND), function, args, kwargs, arguments)
     for tally in stay.tallies:
@@ -109,16 +111,17 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return running(step_aside, stay, _private.call_undiverted, args, kwargs)
 
 
-def _next_step(stay: Stay, known: _Known, arguments: Arguments) -> Step:
+def _next_step(stay: Stay, known: _Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
     if last := _blocks.get(stay):
         last.race.end(last)
     races = known.step_races
     with _private.without_function_modes():
+        arguments = Arguments(args, kwargs)
         key = stay.policy, arguments.signature()
         if key not in races and len(races) >= MOST_EXACT:
             key = stay.policy, arguments.coarse_signature()
         if key not in races:
-            races[key] = StepRace(f"{type(arguments.args[0]).__qualname__}.forward+backward", arguments)
+            races[key] = StepRace(f"{type(args[0]).__qualname__}.forward+backward", arguments.shapes())
     for tally in stay.tallies:
         tally.races[races[key]] = None
     step = races[key].begin(stay)

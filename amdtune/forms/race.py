@@ -30,17 +30,11 @@ from amdtune.tuning import timing
 from amdtune.tuning.devices import is_capturing
 
 
-class FormRace:
-    def __init__(
-        self, function: Function, policy: Policy, signature: Hashable, first: Arguments, aside: dict[int, Lease]
-    ) -> None:
-        """`aside` is shared by all sizes of this call. It has the leases of those that step aside, by size."""
-        self.name = getattr(function, "__qualname__", type(function).__qualname__)
-        self.shapes = first.shapes() if signature else "..."
-        self._policy, self._signature = policy, signature
-        self._aside, self._size = aside, sum(tensor.numel() for tensor in first.tensors)
-        self._may_borrow = True
-        self._lock = threading.Lock()  # held by the one call that is being measured
+class BaseRace:
+    """How a race of forms stands, which is what a report shows of it."""
+
+    def __init__(self, name: str, shapes: str) -> None:
+        self.name, self.shapes = name, shapes
         self._start()
 
     def _start(self) -> None:
@@ -49,8 +43,24 @@ class FormRace:
         self.notes: list[str] = []
         self.lease = Lease()
         self._forms: dict[str, Form] = {}  # empty until a call has run with the choices that will stay
-        self._out: set[str] = set()  # the forms that were refused
         self._standings = Standings([], self.notes)
+
+
+class FormRace(BaseRace):
+    def __init__(
+        self, function: Function, policy: Policy, signature: Hashable, first: Arguments, aside: dict[int, Lease]
+    ) -> None:
+        """`aside` is shared by all sizes of this call. It has the leases of those that step aside, by size."""
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        super().__init__(name, first.shapes() if signature else "...")
+        self._policy, self._signature = policy, signature
+        self._aside, self._size = aside, sum(tensor.numel() for tensor in first.tensors)
+        self._may_borrow = True
+        self._lock = threading.Lock()  # held by the one call that is being measured
+
+    def _start(self) -> None:
+        super()._start()
+        self._out: set[str] = set()  # the forms that were refused
         self._place: Place | None = None  # of the verdict
 
     def run(self, call: Invocation) -> Any:

@@ -55,9 +55,8 @@ class Standings:
         layouts = self._in_channels_last, set(self._seconds) - self._in_channels_last
         turned, plain = (min((times[form] for form in layout if form in times), default=0) for layout in layouts)
         if turned:
-            has_lost = 0 < plain * _CLEAR_LOSS < turned
-            lost = waiting & layouts[not has_lost]
-            self.forms = [form for form in self.forms if form not in lost]
+            kept = layouts[1] if 0 < plain * _CLEAR_LOSS < turned else layouts[0]
+            self.forms = [form for form in self.forms if form in kept or form not in waiting]
 
     def _narrow(self) -> None:
         if all(form in self._waiting or len(self._seconds[form]) >= _SCREENING_CALLS for form in self.forms):

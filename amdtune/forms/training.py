@@ -3,15 +3,13 @@
 Both passes of a step run in one form, as a checkpoint must recompute exactly what the forward pass gave.
 """
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from amdtune.forms import overhead
-from amdtune.forms.arguments import Arguments
-from amdtune.forms.form import Form, Function
+from amdtune.forms.form import Function
 from amdtune.forms.intercepted import Intercepted
-from amdtune.forms.lease import Lease
+from amdtune.forms.race import BaseRace
 from amdtune.forms.standings import Standings
 from amdtune.forms.stock import Stock
 from amdtune.forms.verdicts import device_of
@@ -24,23 +22,11 @@ from amdtune.tuning import timing
 from amdtune.tuning.devices import is_capturing
 
 
-class StepRace:
+class StepRace(BaseRace):
     """Of the steps that begin with one module and signature. Its verdict is not stored: a step may hold anything."""
 
-    def __init__(self, name: str, first: Arguments) -> None:
-        self.name, self.shapes = name, first.shapes()
-        self._start()
-
-    def _start(self) -> None:
-        self.winner: Form | None = None
-        self.times: Mapping[str, float] = {}
-        self.notes: list[str] = []
-        self._lease = Lease()
-        self._forms: dict[str, Form] = {}  # empty until a step has had nothing to tune
-        self._standings = Standings([], self.notes)
-
     def begin(self, stay: Stay) -> "Step":
-        if self.winner and self._lease.has_lapsed(stay.budget):
+        if self.winner and self.lease.has_lapsed(stay.budget):
             self._start()
         if self.winner is None and self._forms and not is_capturing():
             return Step(self, stay, self._standings.next_form(), is_timed=True)
@@ -50,7 +36,7 @@ class StepRace:
         stay = step.stay
         if self.winner or not step.had_a_backward or step.has_tuned:
             return
-        self._lease.note(stay)
+        self.lease.note(stay)
         if not self._forms:
             where = stay.guest(Policy()), stay, device_of((), stay)
             self._forms = {form.name: form for kind in (Stock, Intercepted) for form in kind.entrants(*where)}

@@ -10,8 +10,7 @@ from tabulate import tabulate
 from amdtune.cache import STOCK, Trial
 from amdtune.choice import FASTEST, NOT_WORTH_IT, UNBEATEN, Choice
 from amdtune.forms import overhead
-from amdtune.forms.race import FormRace
-from amdtune.forms.training import StepRace
+from amdtune.forms.race import BaseRace
 from amdtune.intercept.tally import Tally
 from amdtune.ops import Call
 from amdtune.tuning.queue import rough_cost
@@ -109,7 +108,7 @@ class WholeCall:
     notes: tuple[str, ...]
 
     @classmethod
-    def of(cls, race: FormRace | StepRace) -> "WholeCall":
+    def of(cls, race: BaseRace) -> "WholeCall":
         form = race.winner.name if race.winner else None
         return cls(race.name, race.shapes, form, race.times, tuple(dict.fromkeys(race.notes)))
 
