@@ -101,9 +101,11 @@ def hold_to_contract(op, sample, backends=BACKENDS):
 
 def has_its_turn(case):
     """The interpreter is slow, so outside the full sweep it takes each case in one of the three usual dtypes."""
+    if FULL_SWEEP or not INTERPRETED:
+        return True
     turn = zlib.crc32(f"{case.op} {case.name}".encode()) % len(FLOATS)
     others = {each.specs[0].dtype for each in CASES if (each.op, each.name) == (case.op, case.name)}
-    return FULL_SWEEP or not INTERPRETED or FLOATS[turn] not in others or case.specs[0].dtype == FLOATS[turn]
+    return FLOATS[turn] not in others or case.specs[0].dtype == FLOATS[turn]
 
 
 @pytest.mark.parametrize("case", list(filter(has_its_turn, CASES)), ids=str)

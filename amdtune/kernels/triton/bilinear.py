@@ -153,9 +153,8 @@ class Bilinear:
         self._launch = prepare(
             _bilinear, chip, schedule, [batch * cdiv(channels, tile_channels) * cdiv(area, pixels)], [x, out],
             channels=channels, **free(height=height, width=width, out_width=out_width, area=area), **image_strides(x),
-            step_h=step_h, step_w=step_w, half=0.0 if align_corners else 0.5, **free(doubles=doubles),
-            **free(in_runs=in_runs), RUN=run,
-            CHANNELS_LAST=last, BC=tile_channels, BP=tile_pixels, DOUBLED_BP=doubled_pixels,
+            step_h=step_h, step_w=step_w, half=0.0 if align_corners else 0.5, **free(doubles=doubles, in_runs=in_runs),
+            CHANNELS_LAST=last, BC=tile_channels, BP=tile_pixels, DOUBLED_BP=doubled_pixels, RUN=run,
         )  # fmt: skip
         self._new = allocator(out, chip.device)
 

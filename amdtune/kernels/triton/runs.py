@@ -6,14 +6,14 @@ A kernel that reads each pixel's neighbours in a plane would otherwise load them
 import triton
 import triton.language as tl
 
-from amdtune.kernels.triton.launch import Free, in_vectors
+from amdtune.kernels.triton.launch import in_vectors
 from amdtune.ops.spec import TensorSpec
 
 
-def has_runs(x: TensorSpec) -> Free:
+def has_runs(x: TensorSpec) -> bool:
     """Whether each line is made of whole vectors."""
     steps = [step for step, size in zip(x.strides[:-1], x.shape[:-1], strict=True) if size > 1]
-    return Free(x.strides[-1] == 1 and in_vectors(x.shape[-1], *steps))
+    return x.strides[-1] == 1 and bool(in_vectors(x.shape[-1], *steps))
 
 
 @triton.jit
