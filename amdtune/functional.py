@@ -7,10 +7,12 @@ from torch import Tensor
 
 from amdtune.intercept import own_ops
 from amdtune.ops import activation, fused_norm
+from amdtune.ops.conv_batch_norm import ACTIVATIONS, CONV_BATCH_NORM
 from amdtune.ops.fused_conv import FACTORS, FUSED_CONV, PADDING_MODES
 
 __all__ = [
     "channel_rms_norm_silu",
+    "conv_batch_norm",
     "fused_conv",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
@@ -72,9 +74,7 @@ def fused_conv(
     A dimension's `padding` is one number, or a pair of before and after. `upsample` repeats each pixel 1, 2, 4 or 8
     times. `residual` is broadcast to the result.
     """
-    if input.ndim != weight.ndim or (dims := input.ndim - 2) not in (1, 2, 3):
-        shapes = f"{list(input.shape)} and {list(weight.shape)}"
-        raise ValueError(f"fused_conv needs an input and a weight that both have 3, 4 or 5 dimensions, not {shapes}")
+    dims = _spatial_dims(input, weight)
     if padding_mode not in PADDING_MODES:
         raise ValueError(f'fused_conv\'s padding_mode is "zeros" or "replicate", not {padding_mode!r}')
     pairs = [_ints("padding", sides, 2) for sides in _for_each("padding", padding, dims)]
@@ -88,15 +88,49 @@ def fused_conv(
     return own_ops.call(FUSED_CONV, *plain, after, padding_mode, factors, residual)
 
 
+def conv_batch_norm(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    running_mean: Tensor,
+    running_var: Tensor,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    residual: Tensor | None = None,
+    activation: Literal["relu", "silu"] | None = None,
+) -> Tensor:
+    """`activation(batch_norm(conv(input, weight, bias)) + residual)`, with the norm as in inference."""
+    dims = _spatial_dims(input, weight)
+    if activation not in (None, *ACTIVATIONS):
+        raise ValueError(f'the activation is "relu", "silu" or None, not {activation!r}')
+    sizes = {"stride": stride, "padding": padding, "dilation": dilation}
+    plain = input, weight, bias, *(_ints(name, value, dims) for name, value in sizes.items()), groups
+    norm = running_mean, running_var, norm_weight, norm_bias, float(eps)
+    return own_ops.call(CONV_BATCH_NORM, *plain, *norm, activation, residual)
+
+
+def _spatial_dims(input: Tensor, weight: Tensor) -> int:
+    if input.ndim != weight.ndim or input.ndim not in (3, 4, 5):
+        shapes = f"{list(input.shape)} and {list(weight.shape)}"
+        raise ValueError(f"the input and the weight must both have 3, 4 or 5 dimensions, not {shapes}")
+    return input.ndim - 2
+
+
 def _for_each(name: str, value: Any, count: int) -> Sequence[Any]:
     values = value if isinstance(value, (list, tuple)) else [value] * count
     if len(values) != count:
-        raise ValueError(f"fused_conv's {name} needs {count} values or one number, not {value}")
+        raise ValueError(f"a convolution's {name} needs {count} values or one number, not {value}")
     return values
 
 
 def _ints(name: str, value: Any, count: int) -> tuple[int, ...]:
     values = tuple(_for_each(name, value, count))
     if not all(isinstance(each, int) for each in values):
-        raise TypeError(f"fused_conv's {name} must be whole numbers, not {value!r}")
+        raise TypeError(f"a convolution's {name} must be whole numbers, not {value!r}")
     return values

@@ -14,9 +14,10 @@ from amdtune.inductor.nodes import bound_of, is_cast, is_identity, is_tensor, ot
 from amdtune.ops import Args, Op
 from amdtune.ops.activation import SILU, SILU_IN_PLACE
 from amdtune.ops.conv import CONVS
+from amdtune.ops.conv_batch_norm import ACTIVATIONS, CONV_BATCH_NORM
 from amdtune.ops.fused_conv import FUSED_CONV
 from amdtune.ops.fused_norm import CHANNEL_RMS_NORM_SILU, GROUP_NORM_SILU
-from amdtune.ops.norm import GROUP_NORM, NORMALIZE
+from amdtune.ops.norm import BATCH_NORM, GROUP_NORM, NORMALIZE
 from amdtune.ops.resample import INTERPOLATE, PAD
 
 
@@ -130,7 +131,38 @@ def _sizes(node: fx.Node) -> tuple[int, ...]:
     return tuple(_private.with_example_sizes(value_of(node)).shape)
 
 
-def _conv(node: fx.Node, x: fx.Node, *others: Any) -> Fusion | None:
+def _conv(node: fx.Node, *args: Any) -> Fusion | None:
+    return _conv_batch_norm(node, *args) or _fused_conv(node, *args)
+
+
+def _conv_batch_norm(node: fx.Node, *args: Any) -> Fusion | None:
+    """`activation(batch_norm(conv(x)) + residual)`, of which the sum and the activation may be missing."""
+    walk, residual, activation = _Walk(node), None, None
+    last, norm = walk.forth(node)
+    if not (norm and (vectors := _batch_norm_of(norm)) and vectors[0] is last):
+        return None
+    nodes, walk = walk.nodes, _Walk(norm)
+    last, user = walk.forth(norm)
+    if user and (term := _residual_in(user, last)) and not _gives_way(user, term):
+        nodes, residual, walk = [*nodes, *walk.nodes], term, _Walk(user)
+        last, user = walk.forth(user)
+    if user and verb_of(user) in ACTIVATIONS and user.args[:1] == (last,):
+        walk.nodes.append(user)
+        activation = verb_of(user)
+    args = *args, *vectors[1:5], vectors[-1], activation, residual
+    return Fusion(CONV_BATCH_NORM, args, node, [*nodes, *walk.nodes], [node])
+
+
+def _batch_norm_of(node: fx.Node) -> Args | None:
+    return bound.args if (bound := bound_of(node)) and bound.op is BATCH_NORM else None
+
+
+def _gives_way(total: fx.Node, term: fx.Node) -> bool:
+    """A sum of two batch norms goes to the left one. The right one can then be fused without it."""
+    return total.args[0] is term and len(users_of(term)) == 1 and bool(_batch_norm_of(_Walk(term).back(term)))
+
+
+def _fused_conv(node: fx.Node, x: fx.Node, *others: Any) -> Fusion | None:
     """`conv(pad(upsample(x))) + residual`, of which any part may be missing."""
     weight, bias, stride, before, dilation, groups = others
     dims, dtype, nodes, spared = len(stride), value_of(node).dtype, [node], []
@@ -154,7 +186,7 @@ def _conv(node: fx.Node, x: fx.Node, *others: Any) -> Fusion | None:
         nodes, spared = [*nodes, *walk.nodes[1:], *up.nodes], spared or [source]
     walk = _Walk(node)
     last, user = walk.forth(node)
-    if user and is_tensor(term := other_operand(user, "add", last)) and _is_residual(term, last, user):
+    if user and (term := _residual_in(user, last)):
         residual, nodes, spared = term, [*nodes, *walk.nodes[1:], user], [*spared, node]
     args = x, weight, bias, stride, before, dilation, groups, after, mode, factors, residual
     return Fusion(FUSED_CONV, args, node, nodes, spared) if spared and value_of(x).ndim == dims + 2 else None
@@ -172,11 +204,13 @@ def _padding(node: fx.Node, own: tuple[int, ...]) -> tuple[fx.Node, tuple[int, .
     return x, before, after, "zeros" if mode == "constant" else mode
 
 
-def _is_residual(term: fx.Node, result: fx.Node, total: fx.Node) -> bool:
-    """`term += result` is not: others may see `term` change."""
-    if len({value_of(each).dtype for each in (term, result, total)}) > 1 or _sizes(total) != _sizes(result):
-        return False
-    return _private.memory_of(value_of(total)) != _private.memory_of(value_of(term))
+def _residual_in(total: fx.Node, result: fx.Node) -> fx.Node | None:
+    """The term that is added to the result. `term += result` has none: others may see `term` change."""
+    term: fx.Node = other_operand(total, "add", result)
+    if not is_tensor(term) or len({value_of(each).dtype for each in (term, result, total)}) > 1:
+        return None
+    is_in_term = _private.memory_of(value_of(total)) == _private.memory_of(value_of(term))
+    return None if is_in_term or _sizes(total) != _sizes(result) else term
 
 
 class _Upsampling(NamedTuple):

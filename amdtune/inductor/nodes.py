@@ -80,7 +80,7 @@ def verb_of(node: fx.Node) -> str:
 
 def is_in_place(node: fx.Node) -> bool:
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-    asked = node.kwargs.get("inplace") or (name == "silu" and node.args[1:] == (True,))
+    asked = node.kwargs.get("inplace") or (name in ("relu", "silu") and node.args[1:] == (True,))
     return bool(asked) or name.endswith("_") or name in ("iadd", "imul", "isub", "itruediv")
 
 

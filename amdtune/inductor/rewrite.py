@@ -21,6 +21,7 @@ from amdtune.ops.attention import ATTENTION
 from amdtune.ops.base import switched, switches_of
 from amdtune.ops.conv import CONVS
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
+from amdtune.ops.conv_batch_norm import CONV_BATCH_NORM
 from amdtune.ops.fused_conv import FUSED_CONV
 from amdtune.ops.spec import describe_arg
 
@@ -144,7 +145,7 @@ class _Rewrite:
         op, may_flow = bound.op, self._judge.policy.keep_strides is False
         result = _private.with_example_sizes(value_of(like or node)).to(value_of(node).dtype)
         layout = self._layout_for(bound, tensors[0], result) if may_flow else None
-        images = [tensors[0], *([bound.args[-1]] if op is FUSED_CONV else [])] if layout else []
+        images = [tensors[0], *([bound.args[-1]] if op in (FUSED_CONV, CONV_BATCH_NORM) else [])] if layout else []
         turned = [any(each is image for image in images) and each.ndim == result.ndim for each in tensors]
         cast = [_is_cast(bound, tensor, result) for tensor in tensors]
         tensors = [each.to(result.dtype) if is_cast else each for each, is_cast in zip(tensors, cast, strict=True)]
@@ -191,6 +192,8 @@ def _is_cast(bound: Bound, tensor: Tensor, result: Tensor) -> bool:
     """By autocast, which shows in Dynamo's graph only as a result of another dtype."""
     if not tensor.is_floating_point() or tensor.dtype == result.dtype:
         return False
+    if bound.op is CONV_BATCH_NORM:
+        return any(tensor is arg for arg in bound.args[:3])
     if bound.op.autocast == "lower":  # attention's mask, its fourth, may have another dtype in any case
         return any(isinstance(arg, Tensor) and arg.dtype != result.dtype for arg in bound.args[:3])
     return bound.op.autocast is not None and result.dtype == torch.float32

@@ -27,6 +27,13 @@ def padded_size(size: Sequence[int], before: Sequence[int], after: Sequence[int]
     return [n * factor + first + last for n, first, last, factor in zip(size, before, after, factors, strict=True)]
 
 
+def with_free_residual(*specs: Any) -> Args:
+    """It is the last argument, and only its channels are fixed."""
+    x, *others, residual = specs
+    pixels = [dim for dim in range(residual.ndim) if residual.ndim - dim != x.ndim - 1] if residual else []
+    return x, *others, freed(residual, pixels)
+
+
 def _as_plain(*args: Any) -> Args:
     """The arguments of the convolution alone, with all that comes before it done."""
     x, weight, bias, stride, before, dilation, groups, after, mode, factors, _ = args
@@ -77,10 +84,8 @@ class FusedConv(Conv):
         return super().obstacle(*specs)
 
     def kin(self, *specs: Any) -> Kin:
-        x, *others, residual = specs
-        out = TensorSpec.contiguous(self.result_shape(*specs), x.dtype)
-        pixels = [dim for dim in range(residual.ndim) if residual.ndim - dim != x.ndim - 1] if residual else []
-        return conv_kin(x, out, x.ndim - 2, *others, freed(residual, pixels))
+        x, *others = with_free_residual(*specs)
+        return conv_kin(x, TensorSpec.contiguous(self.result_shape(*specs), x.dtype), x.ndim - 2, *others)
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         x, weight, _, stride, before, dilation, _, after, _, factors, _ = specs

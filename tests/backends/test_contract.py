@@ -226,6 +226,7 @@ def local_cases(t="float32"):
         yield Case("channel_rms_norm_silu", name, (x, vector, None, 1e-12))
     plain = image, spec(t, 2, 6, 3, 3), None, (1, 1), (1, 1), (1, 1), 1
     yield Case("fused_conv", "upsampled", (*plain, (0, 1), "zeros", (2, 2), None))
+    yield Case("conv_batch_norm", "", (*plain, *[spec(t, 2)] * 4, 1e-5, "relu", None))
     yield Case("conv2d", "depthwise", (image, spec(t, 6, 1, 3, 3), vector, (1, 1), (1, 1), (1, 1), 6))
     yield Case("linear", "skinny", (spec(t, 3, 21), spec(t, 6, 21), vector))
     yield Case("linear", "transposed", (spec(t, 2, 19, 21, order=(0, 2, 1)), spec(t, 6, 21), vector))

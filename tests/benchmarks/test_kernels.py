@@ -187,6 +187,7 @@ def odd_convolutions():
     image, video = conv((1, 128, 1024, 1024), 128), conv((1, 128, 17, 256, 256), 128)
     causal = *video[:4], (2, 1, 1), *video[5:], (0, 1, 1), "replicate", (1, 1, 1)
     sound = spec(T, 8, 256, 2048), spec(T, 256, 128, 16), spec(T, 128), (8,), (4,), (0,), 1, (1,)
+    widening, widened = conv((64, 256, 14, 14), 1024, side=1), channels_last(spec(T, 64, 1024, 14, 14))
     doubled = spec(T, 4, 256, 128, 128), spec(T, 256, 128, 4, 4), spec(T, 128), (2, 2), (1, 1), (0, 0), 1, (1, 1)
     for name, specs in {
         "conv2d 3 to 128 channels": conv((1, 3, 1024, 1024), 128),
@@ -197,6 +198,7 @@ def odd_convolutions():
         "conv2d fp32": conv((1, 64, 512, 512), 64, dtype="float32"),
         "conv_transpose1d by 8": sound,
         "conv_transpose2d by 2": doubled,
+        "conv_batch_norm 1 x 1 with a residual": (*widening, *[spec(T, 1024)] * 4, 1e-5, "relu", widened),
         "fused_conv residual": (*image, (1, 1), "zeros", (1, 1), image[0]),
         "fused_conv upsampled": (*conv((1, 256, 512, 512), 256), (1, 1), "zeros", (2, 2), None),
         "fused_conv causal with a residual": (*causal, video[0]),

@@ -11,7 +11,7 @@ from amdtune.integrations.inductor import backend
 from tests.compiling import fresh_dynamo, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
 from tests.fakes import STOCK_SECONDS
 
-FUSED = ["fused_conv", "group_norm_silu", "channel_rms_norm_silu"]
+FUSED = ["fused_conv", "conv_batch_norm", "group_norm_silu", "channel_rms_norm_silu"]
 
 
 @pytest.fixture(autouse=True)
@@ -34,12 +34,16 @@ def assert_alike(function, *args, **options):
     torch.testing.assert_close(args, copies)
 
 
-def arguments_in(graphs):
-    """Of each fused convolution: the padding before and after, its mode, the factors, and whether it has a residual."""
+def arguments_of(op, graphs):
     from amdtune.inductor.sites import _sites
 
-    sites = [_sites[n.args[1]].args for g in graphs for n in g.graph.nodes if str(n.target) == "amdtune.serve.default"]
-    return [(args[4], *args[7:10], args[10] is ...) for args in sites if len(args) == 11]
+    names = [n.args[1] for g in graphs for n in g.graph.nodes if str(n.target) == "amdtune.serve.default"]
+    return [_sites[name].args for name in names if name.split()[0] == op]
+
+
+def arguments_in(graphs):
+    """Of each fused convolution: the padding before and after, its mode, the factors, and whether it has a residual."""
+    return [(args[4], *args[7:10], args[10] is ...) for args in arguments_of("fused_conv", graphs)]
 
 
 def conv(x, w, padding=0):
@@ -101,6 +105,61 @@ def test_a_first_frame_that_is_not_repeated(graphs, mode, expected):
 
     assert_alike(function, torch.randn(1, 2, 3, 4, 5), torch.randn(3, 2, 3, 3, 3))
     assert [(each[0], each[3]) for each in arguments_in(graphs)] == [expected]
+
+
+def norm(y, v, training=False):
+    return F.batch_norm(y, v[0], v[1].abs(), v[2], v[3], training)
+
+
+def residual_block(x, w, v):
+    out = norm(conv(x, w, 1), v)
+    out += x
+    return F.relu(out, True)
+
+
+# Each with the activation of each fusion, and whether that has a residual.
+BATCH_NORMS = {
+    "alone": (lambda x, w, v: norm(conv(x, w), v), [(None, False)]),
+    "silu": (lambda x, w, v: F.silu(norm(F.dropout(conv(x, w), 0.1, False), v)), [("silu", False)]),
+    "residual block": (residual_block, [("relu", True)]),
+    "sum after the activation": (lambda x, w, v: x + norm(conv(x, w, 1), v).relu(), [("relu", False)]),
+    "both sides of a sum": (
+        lambda x, w, v: torch.relu(norm(conv(x, w), v) + norm(conv(x, -w), v)),
+        [(None, False), ("relu", True)],
+    ),
+    "other activation": (lambda x, w, v: F.leaky_relu(norm(conv(x, w), v)), [(None, False)]),
+    "norm for two": (lambda x, w, v: (F.relu(y := norm(conv(x, w), v)), y), [(None, False)]),
+    "changed afterwards": (lambda x, w, v: (y := norm(conv(x, w), v), F.relu_(y), y + 1), [(None, False)]),
+    "convolution for two": (lambda x, w, v: (norm(y := conv(x, w), v), y), []),
+    "training": (lambda x, w, v: norm(conv(x, w), v, training=True), []),
+    "input changed": (lambda x, w, v: (y := conv(x, w), x.neg_(), norm(y, v))[2], []),
+}
+
+
+@pytest.mark.parametrize("name", BATCH_NORMS)
+def test_what_joins_a_convolution_s_batch_norm(graphs, name):
+    function, expected = BATCH_NORMS[name]
+    assert_alike(function, torch.randn(2, 4, 6, 7), torch.randn(4, 4, 3, 3), torch.randn(4, 4))
+    assert [(args[-2], args[-1] is ...) for args in arguments_of("conv_batch_norm", graphs)] == expected
+
+
+def test_autocast_leaves_a_batch_norm_its_wide_statistics(graphs, device):
+    function, x, w = BATCH_NORMS["silu"][0], torch.randn(2, 4, 6, 7), torch.randn(4, 4, 3, 3) * 100
+    vectors = torch.randn(4, 4) * torch.tensor([[1], [1e6], [1], [1]])  # the variance is beyond float16
+    with torch.autocast(device.type, torch.float16):
+        torch.testing.assert_close(compiled(function)(x, w, vectors), function(x, w, vectors))
+    assert sites_in(graphs) == ["conv_batch_norm"]
+
+
+def test_a_resnet_s_convolutions_feed_each_other_at_every_size(graphs):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[16], depths=[2])).encoder.eval()
+    function = compiled(model, dynamic=True, keep_strides=False)
+    for size in [(6, 7), (9, 5)]:
+        x = torch.randn(2, 64, *size)
+        torch.testing.assert_close(function(x)[0], model(x)[0], check_stride=True)
+    assert sites_in(graphs) == ["conv_batch_norm"] * 7
+    assert copies_before_sites(graphs) == [1, 0, 1, 0, 0, 0, 0]  # of the input, for its two readers
 
 
 def rms(x, weight, scale=2.0):

@@ -87,6 +87,11 @@ SPELLINGS = {
     "gelu_tanh_and_mul": [lambda: functional.gelu_tanh_and_mul(a3)],
     "group_norm_silu": [lambda: functional.group_norm_silu(image, 2, ones)],
     "channel_rms_norm_silu": [lambda: functional.channel_rms_norm_silu(video, bias=ones)],
+    "conv_batch_norm": [
+        lambda: functional.conv_batch_norm(
+            image, filters, running_mean=filters[:, 0, 0, 0], running_var=filters[:, 0, 0, 1].abs(), activation="relu"
+        )
+    ],
     "fused_conv": [lambda: functional.fused_conv(image, filters, padding=[(2, 0), 1], upsample=2)],
     "pad": [lambda: F.pad(video, (1, 1, 1, 1, 2, 0), "replicate"), lambda: F.pad(image, [1, 0], value=2)],
     "reflection_pad": [lambda: F.pad(a3, (3, 0), "reflect"), lambda: F.pad(video, [1, 2, 0, 1, 2, 0], mode="reflect")],

@@ -5,10 +5,15 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
-from amdtune.functional import channel_rms_norm_silu, fused_conv, group_norm_silu
+from amdtune.functional import channel_rms_norm_silu, conv_batch_norm, fused_conv, group_norm_silu
 
 x, filters, bias = torch.randn(2, 4, 5, 6), torch.randn(4, 4, 3, 3), torch.randn(4)
+statistics = {"running_mean": bias, "running_var": bias.abs()}
 CALLS = {
+    "conv_batch_norm": (
+        lambda x: conv_batch_norm(x, filters, padding=1, **statistics, norm_bias=bias, residual=x, activation="relu"),
+        lambda x: F.relu(x + F.batch_norm(F.conv2d(x, filters, padding=1), bias, bias.abs(), None, bias)),
+    ),
     "group_norm_silu": (lambda x: group_norm_silu(x, 2, bias), lambda x: F.silu(F.group_norm(x, 2, bias))),
     "channel_rms_norm_silu": (
         lambda x: channel_rms_norm_silu(x, bias),
@@ -59,6 +64,8 @@ def test_autocast_gives_the_same_dtype_in_a_scope(fakes, intercept, op):
         (lambda: fused_conv(x, filters, upsample=3), "not by 3"),
         (lambda: fused_conv(x, filters, upsample=2.0), "upsample must be whole numbers"),
         (lambda: fused_conv(x, filters, residual=x), "must match the size"),
+        (lambda: conv_batch_norm(x, filters, **statistics, activation="gelu"), "not 'gelu'"),
+        (lambda: conv_batch_norm(x, filters[:3], **statistics), "running_mean should contain 3 elements"),
         (lambda: channel_rms_norm_silu(x, bias[:3]), "a value a channel"),
         (lambda: group_norm_silu(x, 3), "divisible"),
     ],

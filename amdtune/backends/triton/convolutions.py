@@ -114,6 +114,7 @@ OFFERS: dict[str, list[Offer]] = {
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _PLAIN),
     **{op.name: [_TRANSPOSED] for op in TRANSPOSED.values()},
     "fused_conv": _AS_PRODUCTS,
+    "conv_batch_norm": [_implicit_gemm_offer("implicit_gemm", Conv.with_batch_norm, lambda *_: None)],
     "conv_backward_input": [*map(restated.as_forward, _AS_PRODUCTS), _OF_INPUT],
     "conv_backward_weight": [_OF_WEIGHT],
 }

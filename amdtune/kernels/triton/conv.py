@@ -1,4 +1,4 @@
-"""Convolution in one to three dimensions as an implicit GEMM, with padding, upsampling, bias and residual in it."""
+"""Convolution in one to three dimensions as an implicit GEMM, with padding, upsampling and an epilogue in it."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from amdtune.kernels.chip import Chip, cdiv
 from amdtune.kernels.triton import channelwise, conv_phases
+from amdtune.kernels.triton.channelwise import fast_silu
 from amdtune.kernels.triton.conv_call import Conv, staged, staging
 from amdtune.kernels.triton.conv_phases import first_pixel
 from amdtune.kernels.triton.launch import Free, Schedule, free, most_promising, nearby, prepare
@@ -65,14 +66,14 @@ def _nearest(position, size, PADDED: tl.constexpr):
 
 @triton.jit
 def _implicit_gemm(
-    x, weight, bias, residual, out,
+    x, weight, bias, mean, var, norm_weight, norm_bias, residual, out,
     rows, pixels, channels, filters, depth, height, width, rows_d, rows_h, rows_w, step_d, step_h, step_w,
     x_batch, x_channel, x_depth, x_height, x_width, w_filter, w_channel, w_tap,
     residual_batch, residual_channel, residual_pixel, out_batch, out_channel, out_pixel,
     DIMS: tl.constexpr, KERNEL: tl.constexpr, PADDING: tl.constexpr, PADDED: tl.constexpr, GAP: tl.constexpr,
     REPLICATE: tl.constexpr, FACTOR: tl.constexpr, SPARE: tl.constexpr, PACKED: tl.constexpr, FLAT: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
-    NVIDIA: tl.constexpr, SWAP: tl.constexpr, INDEX: tl.constexpr,
+    NVIDIA: tl.constexpr, SWAP: tl.constexpr, EPS: tl.constexpr, ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Rows are the output pixels of one phase, columns are a group's filters, and the sum runs over channels and taps.
 
@@ -141,6 +142,14 @@ def _implicit_gemm(
     column, wanted = group * filters + n, (m < rows) & (n < filters)
     if bias is not None:
         total += tl.load(bias + column, n < filters).to(tl.float32)
+    if mean is not None:
+        scale = tl.rsqrt(tl.load(var + column, n < filters, 1.0).to(tl.float32) + EPS)
+        if norm_weight is not None:
+            scale *= tl.load(norm_weight + column, n < filters).to(tl.float32)
+        shift = -tl.load(mean + column, n < filters).to(tl.float32) * scale
+        if norm_bias is not None:
+            shift += tl.load(norm_bias + column, n < filters).to(tl.float32)
+        total = total * scale + shift
     if PHASES > 1:
         sample, out_d, out_h, out_w = position(m, rows_d, rows_h, rows_w, DIMS)
         out_d, out_h, out_w = out_d * FACTOR[0] + phase_d, out_h * FACTOR[1] + phase_h, out_w * FACTOR[2] + phase_w
@@ -157,6 +166,10 @@ def _implicit_gemm(
             residual + (sample * residual_batch + pixel * residual_pixel + column * residual_channel), wanted
         )
         result = (result.to(tl.float32) + added.to(tl.float32)).to(result.dtype)  # the interpreter cannot add bf16
+    if ACTIVATION == "relu":
+        result = tl.where(result.to(tl.float32) < 0, tl.zeros_like(result), result)  # NaN stays
+    elif ACTIVATION == "silu":
+        result = fast_silu(result.to(tl.float32)).to(result.dtype)
     tl.store(out + (sample * out_batch + pixel * out_pixel + column * out_channel), result, wanted)
 
 
@@ -240,8 +253,9 @@ class ImplicitGemm:
         weights, target = planes_of(weight), planes_of(out)
         added, tiles = _residual_planes(conv) or target, count_tiles(schedule, math.prod(conv.factors), rows, filters)
         self._launch = prepare(
-            _implicit_gemm, chip, schedule, [tiles, conv.groups], [x, weight, conv.bias, conv.residual, out],
-            rows=Free(rows), channels=channels, filters=filters,
+            _implicit_gemm, chip, schedule, [tiles, conv.groups],
+            [x, weight, conv.bias, *conv.norm, conv.residual, out],
+            rows=Free(rows), channels=channels, filters=filters, EPS=conv.eps, ACTIVATION=conv.activation,
             **_geometry(conv, weight.shape[2:]), **channelwise.image_strides(x),
             w_filter=weights.batch_stride, w_channel=weights.channel_stride, w_tap=weights.pixel_stride,
             **channelwise.strides("residual", added), **channelwise.strides("out", target),
@@ -252,9 +266,10 @@ class ImplicitGemm:
         self._stage = None if packed else staging(chip, conv.x)
         self._restore = None if out is result else channelwise.relayout(chip, out, result, is_weight=False)
         self._fold, self._new = conv_phases.folding(chip, conv), allocator(out, chip.device)
-        self._has_residual = conv.residual is not None
+        self._has_residual, self._has_norm = conv.residual is not None, conv.norm[0] is not None
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
         residual, out = others[-1] if self._has_residual else None, self._new()
-        self._launch(self._stage(x) if self._stage else x, self._fold(weight), bias, residual, out)
+        norm = others[4:8] if self._has_norm else (None,) * 4
+        self._launch(self._stage(x) if self._stage else x, self._fold(weight), bias, *norm, residual, out)
         return self._restore(out) if self._restore else out

@@ -31,6 +31,14 @@ class Conv(NamedTuple):
     upsample: tuple[int, ...] = ()
     residual: TensorSpec | None = None
     transposed: TensorSpec | None = None  # a transposed convolution's real weight, with its filters first
+    norm: tuple[TensorSpec | None, ...] = (None,) * 4  # a batch norm's mean, variance, weight and bias
+    eps: float = 0.0
+    activation: str | None = None
+
+    @classmethod
+    def with_batch_norm(cls, *specs: Any) -> "Conv":
+        eps, activation, residual = specs[11:]
+        return cls(*specs[:7])._replace(norm=specs[7:11], eps=eps, activation=activation, residual=residual)
 
     @classmethod
     def of_transposed(cls, *specs: Any) -> "Conv":
@@ -69,7 +77,7 @@ class Conv(NamedTuple):
     def refusal(self) -> str | None:
         if self.x.ndim != self.weight.ndim:
             return "the input has no batch dimension"
-        if as_planes(self.transposed or self.weight) is None or not is_vector(self.bias):
+        if as_planes(self.transposed or self.weight) is None or not all(map(is_vector, (self.bias, *self.norm))):
             return "the weight or the bias has gaps"
         return "it has too many groups for one grid" if self.groups > 65535 and not self.is_depthwise else None
 

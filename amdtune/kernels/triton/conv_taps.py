@@ -60,8 +60,8 @@ def refusal(whole: Conv) -> str | None:
     filters, channels = whole.weight.shape[:2]
     if whole.x.ndim < 4 or channels < _FEWEST_CHANNELS or not filters < _planes(whole) <= _MOST_PLANES:
         return "it is for few filters with several taps, on an image with many channels"
-    if whole.residual or whole.transposed or max(whole.groups, *whole.stride, *whole.factors) > 1:
-        return "it has groups, a stride, upsampling or a residual, or is transposed"
+    if whole.residual or whole.norm[0] or whole.transposed or max(whole.groups, *whole.stride, *whole.factors) > 1:
+        return "it has groups, a stride, upsampling, a norm or a residual, or is transposed"
     return whole.refusal()
 
 

@@ -10,7 +10,7 @@ import re
 import pytest
 import torch
 
-from amdtune import _private
+from amdtune import _private, functional
 from amdtune.backends import own_kernels
 from amdtune.kernels.views import channels_last
 from amdtune.ops import OPS, TensorSpec
@@ -44,6 +44,9 @@ def model_calls(t):
     cubes, ones = channels_last(spec(t, 128, 128, 3, 3, 3)), (1, 1, 1)
     plain, out = (video, cubes, spec(t, 128), ones, ones, ones, 1), channels_last(spec(t, 1, 128, 17, 260, 260))
     yield Case("fused_conv", "upsampled", (*plain, (0, 1, 1), "replicate", (2, 2, 2), out))
+    last = channels_last(image)
+    pointwise = last, spec(t, 256, 256, 1, 1), None, (1, 1), (0, 0), (1, 1), 1
+    yield Case("conv_batch_norm", "resnet", (*pointwise, *[vector] * 4, 1e-5, "relu", last))
     for name, channels, filters in [("first", 3, 128), ("last", 128, 3)] * FULL_SWEEP:
         x, weight = (channels_last(spec(t, *shape)) for shape in [(1, channels, 512, 512), (filters, channels, 3, 3)])
         yield Case("conv2d", name, (x, weight, None, (1, 1), (1, 1), (1, 1), 1))
@@ -91,7 +94,7 @@ def compiled(chip, monkeypatch):
     def compile_case(case):
         dtype = "bfloat16" if OPS[case.op].takes_fp8 else case.specs[0].dtype
         result = TensorSpec.contiguous(OPS[case.op].result_shape(*case.specs), dtype)
-        if case.op in ("fused_conv", "group_norm_silu", "channel_rms_norm_silu") and case.specs[0].strides[1] == 1:
+        if case.op in functional.__all__ and case.specs[0].strides[1] == 1:
             result = channels_last(result)
         accepting = [c for c in offers.candidates(case.op, case.specs, chip) if c.raced and not c.refusal(case.specs)]
         assert accepting
