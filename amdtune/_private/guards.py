@@ -31,6 +31,14 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return guard.check  # type: ignore[no-any-return]
 
 
+def address_guard(tensors: Sequence[Tensor]) -> Callable[[list[Tensor]], bool]:
+    """A test that tensors begin where these do."""
+    addresses, places = list(map(Tensor.data_ptr, tensors)), list(range(len(tensors)))
+    if are_at := getattr(_C, "_tensors_data_ptrs_at_indices_equal", None):  # builds for GPUs have it
+        return lambda others: are_at(others, addresses, places)
+    return lambda others: list(map(Tensor.data_ptr, others)) == addresses
+
+
 def global_state_guard() -> Callable[[], bool]:
     """A test that grad mode, deterministic mode and the reduced-precision GEMM flags are as they are now."""
     return _C._dynamo.guards.GlobalStateGuard().check  # type: ignore[no-any-return]

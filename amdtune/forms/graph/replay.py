@@ -52,7 +52,7 @@ class Replay:
         self._guard = Guard(capture.state.facts, roots_of(function, arguments))
         self._same_switches = switches_guard()
         tensors = list({id(tensor): tensor for tensor in (*capture.state.tensors(), *outside.values())}.values())
-        self._tensors, self._addresses = list(map(weakref.ref, tensors)), list(map(Tensor.data_ptr, tensors))
+        self._tensors, self._same_addresses = list(map(weakref.ref, tensors)), _private.address_guard(tensors)
         self._same_layouts: Callable[..., bool] = _private.tensor_guard(tensors) if tensors else lambda: True
         self._outside = set(outside)
         mortals = (*capture.state.mortals(), *tensors, *(tensor.untyped_storage() for tensor in tensors))
@@ -68,7 +68,7 @@ class Replay:
         if not (self._same_switches() and self._guard.holds(roots_of(self._function, arguments))):
             return False
         tensors = self.tensors()
-        return self._same_layouts(*tensors) and list(map(Tensor.data_ptr, tensors)) == self._addresses
+        return self._same_layouts(*tensors) and self._same_addresses(tensors)
 
     def repeats(self, arguments: Arguments) -> bool:
         """A quick test that a call is just like the captured one, and that no mode is watching it."""
