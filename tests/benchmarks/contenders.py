@@ -21,12 +21,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import amdtune
 from amdtune.tuning import timing
-from tests.benchmarks import workloads
+from tests.benchmarks import processes, workloads
 
 OURS, GENERATE = "amdtune", "llama-1b-generate"
 _MOST_CALLS_TO_SETTLE, _CALLS_TO_WARM_UP = 150, 3
-_FEWEST_ROUNDS, _SECONDS_TO_TIME, _SECONDS_TO_DRAIN = 5, 0.8, 0.06
+_FEWEST_ROUNDS, _SECONDS_A_TURN, _SECONDS_TO_DRAIN = 2, 0.25, 0.06
 _PROMPT, _TOKENS = 32, 64
+
+_ready = {}  # in a contender's process
 
 
 class Turns:
@@ -54,7 +56,8 @@ class Turns:
     def alone(self):
         """The other contenders stand still. Their work would slow a whole call down, on the host and on the GPU."""
         with self.take(), contextlib.ExitStack() as halted:
-            for other in set(psutil.Process().parent().children()) - {psutil.Process()}:
+            me = psutil.Process()
+            for other in set(me.parent().children(recursive=True)) - {me, *me.children(recursive=True)}:
                 halted.callback(_signal, other, signal.SIGCONT)
                 _signal(other, signal.SIGSTOP)
             end = time.monotonic() + _SECONDS_TO_DRAIN
@@ -68,10 +71,10 @@ class Turns:
 
         def whole_call(run):
             form = run.func.__self__
-            with self.alone() if form in ready else contextlib.nullcontext():
+            with self.alone() if (is_alone := form in ready) else contextlib.nullcontext():
                 outcome, seconds = time_whole_call(run)
             (ready.discard if outcome.prepared else ready.add)(form)
-            return outcome, seconds
+            return outcome._replace(prepared=outcome.prepared or not is_alone), seconds
 
         timing.timer_for, timing.time_whole_call = lambda *args: self.take()(timer_for(*args)), whole_call
 
@@ -127,21 +130,12 @@ class Generate:
         return errors
 
 
-def measure(name, contender, folder, lock):
-    """`contender` is OURS or a mode of torch.compile."""
+@torch.no_grad()
+def get_ready(name, contender, folder, lock):
+    """Returns all figures but the speed. `contender` is OURS or a mode of torch.compile."""
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
         os.environ[variable] = str(folder / variable)
-    turns = Turns(lock)
-    with torch.no_grad():
-        run, stock, figures = _get_ready(name, contender, folder, turns)
-        with turns.alone():
-            figures |= _speed(run, stock)
-    print(name, contender, figures, flush=True)  # a long run may be cut short
-    return figures
-
-
-def _get_ready(name, contender, folder, turns):
-    workload = (Generate if name == GENERATE else Forward)(name)
+    turns, workload = Turns(lock), (Generate if name == GENERATE else Forward)(name)
     stock = partial(workload.run, workload.model)
     stock_gb = _peak_gb(stock)
     began = time.perf_counter()
@@ -157,7 +151,8 @@ def _get_ready(name, contender, folder, turns):
     with turns.take():  # a model in fp32 takes much memory
         figures["error"], figures["stock_error"] = workload.errors([run().clone(), stock()])
         _free_memory()
-    return run, stock, figures
+    _ready.update(turns=turns, stock=stock, run=run)
+    return figures
 
 
 def _settled(workload, folder):
@@ -173,11 +168,18 @@ def _settled(workload, folder):
     return partial(workload.run, model), {"form": report.whole_calls[-1].form}
 
 
-def _speed(run, stock):
-    """The median ratio within a round."""
+@torch.no_grad()
+def take_a_turn():
+    """Returns some rounds, each with stock's seconds and the contender's."""
     rounds = []
-    while len(rounds) < _FEWEST_ROUNDS or sum(map(sum, rounds)) < _SECONDS_TO_TIME:
-        rounds.append((seconds_of(stock), seconds_of(run)))
+    with _ready["turns"].alone(), processes.on_one_core():
+        while len(rounds) < _FEWEST_ROUNDS or sum(map(sum, rounds)) < _SECONDS_A_TURN:
+            rounds.append((seconds_of(_ready["stock"]), seconds_of(_ready["run"])))
+    return rounds
+
+
+def speed(rounds):
+    """The median ratio within a round."""
     stock_ms, ms = (1e3 * statistics.median(side) for side in zip(*rounds, strict=True))
     return {"speed_up": statistics.median(theirs / ours for theirs, ours in rounds), "ms": ms, "stock_ms": stock_ms}
 

@@ -1,10 +1,12 @@
 """New processes, and first calls in them."""
 
+import contextlib
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import psutil
 import torch
 
 import amdtune
@@ -25,6 +27,19 @@ def new_process():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_IMPORTED_BEFOREHAND)
     return ProcessPoolExecutor(1, context)
+
+
+@contextlib.contextmanager
+def on_one_core():
+    """For processes that are compared. On a shared host, one core can be half as fast as the next."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        for thread in psutil.Process().threads():  # new ones have inherited the core
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, cores)
 
 
 def seconds_of(function, *args, **kwargs):

@@ -92,12 +92,13 @@ def load_pipeline(on_miss):
     _day.update(pipeline=amdtune.tuned(pipeline, on_miss=on_miss) if on_miss else pipeline, kwargs=kwargs)
 
 
-def make_image(size, pause):
+def make_image(size, pause, is_first):
     """Returns its seconds. While the other sides have the GPU, this program counts as busy, and so tunes nothing."""
     pause *= bool(amdtune.tune_pending(0))
     PROGRAM.whole_calls.clear()
     time.sleep(pause)
-    seconds = seconds_of(_day["pipeline"], **_day["kwargs"], height=size[0], width=size[1])
+    with contextlib.nullcontext() if is_first else processes.on_one_core():  # the first compiles on them all
+        seconds = seconds_of(_day["pipeline"], **_day["kwargs"], height=size[0], width=size[1])
     PROGRAM.whole_calls.append(None)
     return seconds
 
@@ -116,7 +117,7 @@ def test_a_day_of_sdxl_images(afresh, benchmark, figures):
     def day():
         for size in DAY:
             for name, run in sides.items():
-                seconds[name].append(run(make_image, size, PAUSE if name == "later" else 0).result())
+                seconds[name].append(run(make_image, size, PAUSE if name == "later" else 0, not seconds[name]).result())
             print(size, *(f"{name} {each[-1]:.2f}" for name, each in seconds.items()))
 
     benchmark.pedantic(day, rounds=1)
