@@ -1,7 +1,8 @@
 """The layouts of images around sites.
 
 The model's own code always sees stock's layout. Inductor folds each change of layout into a neighbouring kernel. Where
-one site feeds another it has no such kernel, so those two changes are left out.
+one site feeds another it has no such kernel, so those two changes are left out. Its own convolutions fold nothing
+either, and are treated as sites are.
 """
 
 from typing import Any
@@ -34,7 +35,7 @@ class Layouts:
 
     def turned(self, before: fx.Node, image: fx.Node) -> fx.Node:
         """The image in channels-last."""
-        if verb_of(image) == "cat" and len(users_of(image)) == 1:  # or Inductor may join the parts, and then copy all
+        if verb_of(image) == "cat" and len(users_of(image)) <= 1:  # or Inductor may join the parts, and then copy all
             parts: Any = image.args[0] if image.args else None
             if isinstance(parts, (list, tuple)) and all(is_tensor(p) and _ndim(p) == _ndim(image) for p in parts):
                 parts = [self.turned(image, part) for part in parts]
@@ -56,17 +57,42 @@ class Layouts:
             self._written.add(result)
         return result
 
+    def flow_through(self, conv: fx.Node, image: fx.Node) -> None:
+        conv.replace_input_with(image, self.turned(conv, image))
+        self._turn_at_source(conv)
+
     def link(self) -> None:
-        for turn in self._turns:
+        for turn in self._turns:  # it grows
             path = trace_back(turn.args[0], lambda node: node not in self._served and is_identity(node))  # type: ignore[arg-type]
-            served = self._served.get(path[-1])
-            if served and _order_of_node(served) == _order_of_node(turn) and not any(map(self._may_change, path)):
+            if any(map(self._may_change, path)):
+                continue
+            source = path[-1]
+            if source not in self._served and _is_new(source) and any(len(users_of(n)) > 1 for n in path):
+                source = self._turn_at_source(source)  # or Inductor would write it twice, once in each layout
+            if (served := self._served.get(source)) and _order_of_node(served) == _order_of_node(turn):
                 turn.replace_all_uses_with(served)
+
+    def _turn_at_source(self, node: fx.Node) -> fx.Node:
+        """All its users then read it from channels-last. Returns what takes its place."""
+        with node.graph.inserting_before(node):
+            twin = node.graph.node_copy(node)
+        result = self.restored(node, self.turned(node, twin), bool(_private.writes_to(value_of(node))))
+        node.replace_all_uses_with(result)
+        node.graph.erase_node(node)
+        return result
 
     def _may_change(self, node: fx.Node) -> bool:
         """Before the next site reads it."""
         is_written = node in self._written if node in self._served else _private.writes_to(value_of(node))
         return bool(is_written) and len(users_of(node)) > 1
+
+
+def _is_new(node: fx.Node) -> bool:
+    """Whether one of torch's ops makes it, in memory of its own."""
+    if verb_of(node) in ("", "getitem"):
+        return False
+    inputs = filter(is_tensor, node.all_input_nodes)
+    return _private.memory_of(value_of(node)) not in (_private.memory_of(value_of(each)) for each in inputs)
 
 
 def _ndim(node: fx.Node) -> int:

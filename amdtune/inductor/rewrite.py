@@ -10,7 +10,17 @@ from amdtune import _private
 from amdtune._private import aten, emit, value_of
 from amdtune.inductor.fusions import Fusion, fusions_in
 from amdtune.inductor.layouts import CHANNELS_LAST, Layouts, order_of
-from amdtune.inductor.nodes import Examples, function_of, is_identity, is_in_place, is_pointwise, is_tensor, verb_of
+from amdtune.inductor.nodes import (
+    Examples,
+    bound_of,
+    function_of,
+    is_identity,
+    is_in_place,
+    is_pointwise,
+    is_tensor,
+    users_of,
+    verb_of,
+)
 from amdtune.inductor.sites import SERVE, Site, name_of
 from amdtune.inductor.worth import ELEMENTWISE, GENERATED, Judge
 from amdtune.intercept import switch
@@ -19,14 +29,16 @@ from amdtune.intercept.stay import Owner
 from amdtune.ops import SPELLINGS, Args, Bound, Call, Op, TensorSpec, obstacle_to
 from amdtune.ops.attention import ATTENTION
 from amdtune.ops.base import switched, switches_of
-from amdtune.ops.conv import CONVS
+from amdtune.ops.conv import CONVS, Conv
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
 from amdtune.ops.conv_batch_norm import CONV_BATCH_NORM
 from amdtune.ops.fused_conv import FUSED_CONV
+from amdtune.ops.norm import LAYER_NORM, RMS_NORM
 from amdtune.ops.spec import describe_arg
 
 # After one of these, a node's example does not tell all about its call.
 _MISLEADING = {"as_strided_", "enter_dual_level", "resize_", "squeeze_", "t_", "transpose_", "unsqueeze_"}
+_WITH_RESIDUAL = FUSED_CONV, CONV_BATCH_NORM  # as their last argument
 
 
 def add_sites(graph: fx.GraphModule, judge: Judge, owner: Owner | None = None) -> int:
@@ -52,6 +64,7 @@ class _Rewrite:
     def __init__(self, graph: fx.GraphModule, judge: Judge, owner: Owner | None) -> None:
         self._graph, self._judge, self._owner = graph, judge, owner
         self._names = _private.names_in(graph)
+        self._has_images = any(name.startswith("conv") for name in self._names)
         self._layouts = Layouts()
         self._replaced: dict[fx.Node, fx.Node | None] = {}
         self._sites = 0
@@ -70,9 +83,18 @@ class _Rewrite:
                 self._conv_backward(node)
             elif (func := function_of(node)) and (site := self._site_for(node, func, node.args, node.kwargs)):
                 self._replace(node, site)
+        if self._sites:
+            for node in list(self._graph.graph.nodes):
+                self._keep_the_flow(node)
         self._layouts.link()
         self._graph.recompile()
         return self._sites
+
+    def _keep_the_flow(self, node: fx.Node) -> None:
+        """Through a 2D convolution that stays with Inductor, which runs it in channels-last in any case."""
+        is_conv = (bound := bound_of(node)) and bound.op is CONVS[2]
+        if is_conv and (plan := self._plan(node, function_of(node), node.args, node.kwargs)) and plan.turned[0]:
+            self._layouts.flow_through(node, plan.inputs[0])
 
     def _plans(self, fusion: Fusion) -> tuple[_Plan, _Plan] | None:
         """For the fused op, and for its convolution or norm alone."""
@@ -90,6 +112,8 @@ class _Rewrite:
             return
         plan, apart = plans
         traffic = sum(_private.with_example_sizes(value_of(node)).nbytes for node in spared)
+        if fusion.op in _WITH_RESIDUAL and isinstance(residual := plan.call.args[-1], TensorSpec):
+            traffic += residual.nbytes // 2  # apart, it would be read too
         broken = _broken_fusions(nodes[-1], args[0], plan.call)
         if not self._judge.wants_a_fusion(plan.call, apart.call, plan.device, broken, traffic):
             return
@@ -145,8 +169,12 @@ class _Rewrite:
         op, may_flow = bound.op, self._judge.policy.keep_strides is False
         result = _private.with_example_sizes(value_of(like or node)).to(value_of(node).dtype)
         layout = self._layout_for(bound, tensors[0], result) if may_flow else None
-        images = [tensors[0], *([bound.args[-1]] if op in (FUSED_CONV, CONV_BATCH_NORM) else [])] if layout else []
-        turned = [any(each is image for image in images) and each.ndim == result.ndim for each in tensors]
+        if may_flow and self._has_images and op in (LAYER_NORM, RMS_NORM) and not tensors[0].is_contiguous():
+            return None  # its tokens are an image's pixels, and in channels-last Inductor has them as rows
+        is_given = isinstance(op, Conv) and inputs[0].op == "placeholder" and len(users_of(inputs[0])) == 1
+        images = [] if is_given else [tensors[0]]  # no kernel could turn that one on the way
+        images += [bound.args[-1]] if op in _WITH_RESIDUAL else []
+        turned = [bool(layout) and any(t is image for image in images) and t.ndim == result.ndim for t in tensors]
         cast = [_is_cast(bound, tensor, result) for tensor in tensors]
         tensors = [each.to(result.dtype) if is_cast else each for each, is_cast in zip(tensors, cast, strict=True)]
         if layout:
@@ -183,9 +211,8 @@ class _Rewrite:
         layout = CHANNELS_LAST.get(first.ndim)
         if not (layout and bound.args[0] is first and first.ndim == result.ndim and TensorSpec.of(result).is_dense):
             return None
-        has_images = any(name.startswith("conv") for name in self._names)
         flows = bound.op.flows_channels_last(first.contiguous(memory_format=layout), *bound.args[1:])
-        return layout if has_images and flows else None
+        return layout if self._has_images and flows else None
 
 
 def _is_cast(bound: Bound, tensor: Tensor, result: Tensor) -> bool:

@@ -38,7 +38,6 @@ ELEMENTWISE = frozenset({"batch_norm", "gelu", "interpolate", "pad", "reflection
 GENERATED = REDUCTIONS | ELEMENTWISE
 
 _SITE_SECONDS = 15e-6  # of host time, for the way from compiled code through the dispatcher and back
-_COPY_BYTES = 2**25
 _ROUNDS = 5
 
 
@@ -173,10 +172,11 @@ def _race_inductor(call: Call, device: torch.device) -> Verdict:
 
 @functools.cache
 def seconds_to_copy_a_byte(device: torch.device) -> float:
-    """To the nearest power of two, so that noise seldom changes the graph, which would then be compiled again."""
+    """In coarse steps, so that noise seldom changes the graph, which would then be compiled again."""
+    size = timing.flush_bytes(device)  # less would stay in the cache
     with memory.given_back(device), on_device(device):
-        source, target = torch.zeros(2, _COPY_BYTES, dtype=torch.uint8, device=device)
+        source, target = torch.zeros(2, size, dtype=torch.uint8, device=device)
         timer = timing.timer_for(device, 0)
         seconds = min(timer(functools.partial(target.copy_, source)).device for _ in range(_ROUNDS))
         del source, target, timer
-    return 2.0 ** round(math.log2(seconds / _COPY_BYTES))
+    return float(2 ** (round(2 * math.log2(seconds / size)) / 2))

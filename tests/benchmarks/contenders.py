@@ -151,6 +151,8 @@ def get_ready(name, contender, folder, lock):
     with turns.take():  # a model in fp32 takes much memory
         figures["error"], figures["stock_error"] = workload.errors([run().clone(), stock()])
         _free_memory()
+    for _ in range(2 * _CALLS_TO_WARM_UP):  # to copy a model changes its classes, and so ends its graphs
+        seconds_of(run)
     _ready.update(turns=turns, stock=stock, run=run)
     return figures
 

@@ -238,7 +238,53 @@ def test_one_site_feeds_the_next_without_a_copy_unless_the_model_steps_in(graphs
     assert copies_before_sites(graphs) == copies
 
 
-@pytest.mark.parametrize(("copy_seconds", "sites"), [(0.1, ["conv2d"]), (0.4, ["fused_conv"])])
+def readers_of(verb, graphs):
+    (node,) = (node for node in graphs[0].graph.nodes if str(node.target).startswith(f"aten.{verb}.") and node.users)
+    return [str(user.target).split(".")[1] for user in node.users]
+
+
+def test_an_image_with_several_readers_is_written_once(graphs):
+    def function(x, w):
+        y = x.tanh()
+        return conv(y, w, 1) + y, y.flatten(1), F.silu(F.group_norm(y, 2))
+
+    assert_alike(function, torch.randn(2, 4, 6, 7), torch.randn(4, 4, 3, 3), keep_strides=False)
+    assert readers_of("tanh", graphs) == ["clone"]
+    assert len({node.args[0][0] for node in graphs[0].graph.nodes if "serve" in str(node.target)}) == 1
+
+
+@pytest.mark.parametrize("image", [torch.tanh, lambda x: x[:, :, 1:], lambda x: x.chunk(2)[0], torch.Tensor.neg_])
+def test_a_change_to_a_shared_image_reaches_all_its_names(graphs, image):
+    def function(x, w):
+        y = image(x)
+        before = conv(y, w, 1) + y
+        x.mul_(2), y.add_(1)
+        return before, conv(y, w, 1) + y, y.view(len(y), 4, -1)
+
+    assert_alike(function, torch.randn(2, 4, 6, 7), torch.randn(4, 4, 3, 3), keep_strides=False)
+
+
+def test_inductor_s_convolution_passes_channels_last_from_site_to_site(graphs):
+    def function(x, w):
+        y = conv(F.silu(F.group_norm(x, 2)), w)
+        return F.silu(F.group_norm(y, 2)), y.view(2, -1)
+
+    assert_alike(function, torch.randn(2, 4, 6, 7), torch.randn(4, 4, 3, 3), keep_strides=False)
+    (node,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    assert "serve" in str(node.args[0].target)
+    assert sites_in(graphs) == ["group_norm_silu"] * 2
+
+
+@pytest.mark.parametrize(("keep_strides", "sites"), [(True, ["layer_norm"]), (False, [])])
+def test_a_norm_of_pixels_stays_with_inductor_in_channels_last(fakes, graphs, keep_strides, sites):
+    fakes.add("layer_norm")
+    function = lambda x, w: F.layer_norm(conv(x, w).flatten(2).mT, (4,))  # noqa: E731
+    assert_alike(function, torch.randn(2, 4, 6, 7), torch.randn(4, 4, 3, 3), keep_strides=keep_strides)
+    assert sites_in(graphs) == sites
+
+
+# A residual counts for half a copy.
+@pytest.mark.parametrize(("copy_seconds", "sites"), [(0.15, ["conv2d"]), (0.25, ["fused_conv"])])
 def test_a_fusion_must_beat_the_plain_winner_and_the_passes_around_it(fakes, graphs, monkeypatch, copy_seconds, sites):
     x = torch.randn(2, 4, 6, 7)
     monkeypatch.setattr(worth, "seconds_to_copy_a_byte", lambda _: copy_seconds * STOCK_SECONDS / x.nbytes)

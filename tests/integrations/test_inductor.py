@@ -197,7 +197,7 @@ def test_only_sites_see_channels_last(fakes, graphs):
         torch.testing.assert_close(function(image), model(image).view(2, -1))
         layouts.clear()
         function(image)
-    assert layouts == [True] * 3
+    assert layouts == [False, True, True]  # the graph's own input goes as it is
 
 
 def test_a_product_beside_images_keeps_its_layout(fakes, graphs):
