@@ -113,9 +113,10 @@ class Judge:
             seconds = max(seconds, (winner.device_time or seconds) + traffic)
         host_time = None if self.policy.graph else (winner.host_time or 0) + _SITE_SECONDS  # a replay needs no host
         at_a_site = replace(winner, time=seconds, host_time=host_time)
-        if call.op not in GENERATED:
-            return beats_stock(at_a_site)
-        theirs = self._fused_by_inductor.get(call) or self._inductor_seconds(choice, device)
+        if call.op in GENERATED:
+            theirs = self._fused_by_inductor.get(call) or self._inductor_seconds(choice, device)
+        else:
+            theirs = (_has_a_boolean_mask(call) and self._inductor_seconds(choice, device)) or winner.stock_time
         return beats_stock(replace(at_a_site, stock_time=theirs))
 
     def _inductor_seconds(self, choice: Choice, device: torch.device) -> float | None:
@@ -150,6 +151,11 @@ class Judge:
                 yield
         finally:
             self.seconds += time.perf_counter() - began
+
+
+def _has_a_boolean_mask(call: Call) -> bool:
+    """Stock's attention makes numbers of it in several kernels, and Inductor in one."""
+    return any(spec.dtype == "bool" for spec in call.tensors)
 
 
 def _race_inductor(call: Call, device: torch.device) -> Verdict:

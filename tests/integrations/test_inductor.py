@@ -141,6 +141,16 @@ def test_other_spellings_and_keywords(fakes, graphs):
     assert sites_in(graphs) == ["matmul", "matmul", "scaled_dot_product_attention"]
 
 
+@pytest.mark.parametrize(("dtype", "inductor", "sites"), [(torch.bool, 0.4, 0), (torch.bool, 1, 1), (None, 0.4, 1)])
+def test_attention_must_beat_inductor_where_that_converts_the_mask(fakes, graphs, monkeypatch, dtype, inductor, sites):
+    own_code = fakes.add("silu", fn=lambda *_: None, cost=inductor)
+    monkeypatch.setattr(_private, "compile_alone", lambda *_: own_code)
+    fakes.add("scaled_dot_product_attention")
+    q = torch.randn(2, 3, 5, 8)
+    compiled(lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask))(q, torch.ones(5, 5, dtype=dtype).tril())
+    assert len(sites_in(graphs)) == sites
+
+
 def test_a_choice_of_attention_kernel_in_the_code_is_kept(fakes, graphs):
     def function(q):
         with sdpa_kernel(SDPBackend.MATH):
