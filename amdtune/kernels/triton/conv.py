@@ -206,9 +206,18 @@ def _is_light(conv: Conv) -> bool:
     return _is_packed(conv) or _gemm_sizes(conv)[1] <= 64 or math.prod(conv.weight.shape[1:]) <= _SHORT_SUM
 
 
+def _for_a_heavy_epilogue(chip: Chip, conv: Conv) -> Schedule:
+    """A narrow tile with few buffers. Other tiles then fit beside it, and load while it finishes."""
+    _, filters, terms = _gemm_sizes(conv)
+    narrow = matrix_space(chip, (LONGEST_SIDE // 2, min(filters, 64), terms), itemsize(conv.x))[0]
+    return narrow._replace(stages=2) if math.prod(conv.weight.shape[1:]) <= _SHORT_SUM // 2 else narrow
+
+
 def schedules(chip: Chip, conv: Conv) -> list[Schedule]:
     if conv.is_depthwise:
         return []
+    if chip.family == "nvidia" and (conv.norm[0] or conv.residual) and _is_light(conv) and not _is_packed(conv):
+        return [_for_a_heavy_epilogue(chip, conv)]
     (rows, filters, terms), side = _gemm_sizes(conv), LONGEST_SIDE // 2 if _is_light(conv) else LONGEST_SIDE
     products = conv.groups * math.prod(conv.factors) * cdiv(rows, side) * cdiv(filters, side)
     block = min(rows, side), min(filters, side), terms
