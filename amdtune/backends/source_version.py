@@ -24,7 +24,7 @@ _AS_RELEASED = {
     "triton/attention.py": "4d9735fb",
     "triton/channel_norm.py": "8fd1d7c8",
     "triton/channelwise.py": "0897be13",
-    "triton/conv.py": "aa961ace",
+    "triton/conv.py": "489b4667",
     "triton/conv_call.py": "8442e56d",
     "triton/conv_phases.py": "76a7f88c",
     "triton/gemm.py": "511f6bef",

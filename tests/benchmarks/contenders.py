@@ -78,6 +78,11 @@ class Turns:
 
         timing.timer_for, timing.time_whole_call = lambda *args: self.take()(timer_for(*args)), whole_call
 
+    def for_inductor(self):
+        from torch._inductor.runtime.benchmarking import benchmarker
+
+        benchmarker.benchmark_gpu = self.take()(benchmarker.benchmark_gpu)
+
 
 def _signal(process, number):
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -139,6 +144,8 @@ def get_ready(name, contender, folder, lock):
     stock = partial(workload.run, workload.model)
     stock_gb = _peak_gb(stock)
     began = time.perf_counter()
+    if contender == "max-autotune":
+        turns.for_inductor()
     if contender == OURS:
         turns.for_the_tuner()
         run, figures = _settled(workload, folder)

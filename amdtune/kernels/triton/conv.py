@@ -210,7 +210,7 @@ def _for_a_heavy_epilogue(chip: Chip, conv: Conv) -> Schedule:
     """A narrow tile with few buffers. Other tiles then fit beside it, and load while it finishes."""
     _, filters, terms = _gemm_sizes(conv)
     narrow = matrix_space(chip, (LONGEST_SIDE // 2, min(filters, 64), terms), itemsize(conv.x))[0]
-    return narrow._replace(stages=2) if math.prod(conv.weight.shape[1:]) <= _SHORT_SUM // 2 else narrow
+    return narrow._replace(stages=2 if math.prod(conv.weight.shape[1:]) <= _SHORT_SUM // 2 else 3)
 
 
 def schedules(chip: Chip, conv: Conv) -> list[Schedule]:
