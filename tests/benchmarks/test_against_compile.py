@@ -1,12 +1,12 @@
 """`compile=True, graph=True, keep_strides=False` and torch.compile, each against stock and from empty caches.
 
-Choose workloads and contenders with `-k`. BENCHMARK_JOBS says how many get ready side by side. Each takes up to 8 GB
-of the GPU, and keeps it until all of its workload's contenders have been timed.
+Choose workloads and contenders with `-k`. BENCHMARK_JOBS says how many workloads run side by side. Each of a
+workload's contenders takes up to 15 GB of the GPU.
 BENCHMARK_POLICY adds keywords, as JSON. `{"backends": ["stock"]}` races no kernels, to show what the forms alone gain.
 """
 
+import contextlib
 import itertools
-import operator
 import os
 import statistics
 from collections import defaultdict
@@ -20,39 +20,33 @@ from tests.benchmarks.contenders import GENERATE, OURS
 from tests.benchmarks.test_models import SPEED
 
 MODES = ("default", "reduce-overhead", "max-autotune")  # of torch.compile
-JOBS, TURNS = int(os.environ.get("BENCHMARK_JOBS", 1)), 4
+TURNS = 4
 
 
-def time_in_turns(name, entrants):
-    """Of one workload's contenders, once all are ready. They alternate, as a host's speed drifts."""
-    rounds = {contender: [] for contender, (_, ready) in entrants.items() if not ready.exception()}
-    for _, contender in itertools.product(range(TURNS), rounds):
-        rounds[contender] += entrants[contender][0].submit(contenders.take_a_turn).result()
-    speeds = {contender: contenders.speed(each) for contender, each in rounds.items()}
-    for contender, (process, ready) in entrants.items():
-        if contender in speeds:
-            print(name, contender, ready.result() | speeds[contender], flush=True)  # a long run may be cut short
-        process.shutdown()
-    return speeds
+def contest(name, folders, lock):
+    """One workload's figures, by contender. They are timed in alternation, as a host's speed drifts."""
+    with contextlib.ExitStack() as stack:
+        sides = {contender: stack.enter_context(processes.new_process()).submit for contender in folders}
+        ready = {side: run(contenders.get_ready, name, side, folders[side], lock) for side, run in sides.items()}
+        figures, rounds = {side: each.result() for side, each in ready.items()}, defaultdict(list)
+        for _, side in itertools.product(range(TURNS), sides):
+            rounds[side] += sides[side](contenders.take_a_turn).result()
+        for side, each in figures.items():
+            each.update(contenders.speed(rounds[side]))
+            print(name, side, each, flush=True)  # a long run may be cut short
+    return figures
 
 
 @pytest.fixture(scope="module")
-def measure(request, tmp_path_factory):
-    """Gives a workload's figures for a contender. All the chosen ones start now."""
+def contests(request, tmp_path_factory):
+    """All the chosen ones start now."""
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    chosen = [item.callspec.params for item in request.session.items if item.module is request.module]
-    lock, entrants = tmp_path_factory.getbasetemp() / "gpu.lock", defaultdict(dict)
-
-    def get_ready(process, *args):
-        return process.submit(contenders.get_ready, *args, lock).result()
-
-    with ThreadPoolExecutor(len(chosen)) as judges, ThreadPoolExecutor(JOBS) as pool:
-        for name, contender in map(operator.itemgetter("name", "contender"), chosen):
-            process, folder = processes.new_process(), tmp_path_factory.mktemp(name)
-            entrants[name][contender] = process, pool.submit(get_ready, process, name, contender, folder)
-        speeds = {name: judges.submit(time_in_turns, name, each) for name, each in entrants.items()}
-        yield lambda name, contender: entrants[name][contender][1].result() | speeds[name].result()[contender]
+    lock, folders = tmp_path_factory.getbasetemp() / "gpu.lock", defaultdict(dict)
+    for chosen in (item.callspec.params for item in request.session.items if item.module is request.module):
+        folders[chosen["name"]][chosen["contender"]] = tmp_path_factory.mktemp(chosen["name"])
+    with ThreadPoolExecutor(int(os.environ.get("BENCHMARK_JOBS", 1))) as pool:
+        yield {name: pool.submit(contest, name, each, lock) for name, each in folders.items()}
         pool.shutdown(cancel_futures=True)
 
 
@@ -62,9 +56,10 @@ def best():
     return {"compiled": {}, "compile": {}}
 
 
-@pytest.mark.parametrize(("name", "contender"), list(itertools.product([*workloads.SUITE, GENERATE], [OURS, *MODES])))
-def test_against_compile(name, contender, measure, best, benchmark, figures):
-    measured = benchmark.pedantic(measure, (name, contender), rounds=1)
+@pytest.mark.parametrize("contender", [OURS, *MODES])
+@pytest.mark.parametrize("name", [*workloads.SUITE, GENERATE])
+def test_against_compile(name, contender, contests, best, benchmark, figures):
+    measured = benchmark.pedantic(contests[name].result, rounds=1)[contender]
     figures("from empty caches", f"{name} {contender}", **measured)
     side = best[column := "compiled" if contender == OURS else "compile"]
     if name != GENERATE:
