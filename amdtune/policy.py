@@ -10,6 +10,8 @@ from amdtune.ops import Call, TensorSpec, Tolerance, default_tolerance
 Kind: TypeAlias = Literal["function", "dispatch"]
 OnMiss: TypeAlias = Literal["tune", "stock", "record", "error", "later"]
 
+_EXACT = Tolerance()
+
 
 class Policy(NamedTuple):
     """None is a field that is not set. Pickles hold the fields by position, so a new one goes last."""
@@ -47,7 +49,7 @@ class Policy(NamedTuple):
     @property
     def kind(self) -> Kind | None:
         """The mode that this policy needs; None if every call would run stock."""
-        stock_only = (self.backends is not None and self.backends <= {STOCK}) or Tolerance() in (self.tolerance or ())
+        stock_only = (self.backends is not None and self.backends <= {STOCK}) or _EXACT in (self.tolerance or ())
         if stock_only or self.enabled is False or self.ops == frozenset():
             return None
         return self.intercept or "function"
