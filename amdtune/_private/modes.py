@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -85,12 +86,21 @@ without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._Di
 without_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 
 
+@functools.cache
+def _import_dynamo_in_time() -> None:
+    """In torch 2.8, importing it fails while function modes are off. Any backend or candidate may set that off."""
+    if torch.__version__ < "2.9":
+        with _C._EnableTorchFunction():
+            importlib.import_module("torch._dynamo")
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hide the calls inside from every mode, from autocast and from autograd."""
     modes = dispatch_modes()
     set_dispatch_modes([])
     try:
+        _import_dynamo_in_time()
         with without_function_modes(), without_autocast(), torch.no_grad():
             yield
     finally:

@@ -24,7 +24,7 @@ from amdtune.cache import line_at, results_at
 from amdtune.ops import OPS
 from amdtune.ops.switches import DETERMINISTIC
 from amdtune.tuning.timing import Timing
-from tests.fakes import only_row, trial_of
+from tests.fakes import only_row, run_python, trial_of
 
 x, w, b = torch.randn(40, 64), torch.randn(48, 64), torch.randn(48)
 
@@ -437,8 +437,6 @@ def test_register_checks_its_arguments(fakes):
 
 
 def test_plug_ins_load_through_their_entry_points(tmp_path):
-    from tests.fakes import run_python
-
     (tmp_path / "plugin.py").write_text("import __main__\ndef setup(): __main__.fakes.add(backend='acme')")
     metadata = tmp_path / "plugin-1.dist-info"
     metadata.mkdir()
@@ -492,3 +490,18 @@ def test_what_won_for_a_neighbour_is_tried_first(fakes):
 def test_a_change_to_an_input_that_keeps_its_sum_of_bits_is_noticed(fakes, change):
     fakes.add(fn=lambda x, *rest: (F.linear(x, *rest), change(x))[0], name="meddler")
     assert "changed an input" in trial_of(tune(x.double(), w.double()), "meddler").reason
+
+
+def test_a_candidate_may_be_the_first_to_import_dynamo():
+    code = """
+        def compiles(*args):
+            import torch._dynamo
+            return F.linear(*args)
+
+        assert "torch._dynamo" not in sys.modules
+        fakes.add(fn=compiles)
+        with amdtune.tuned(backends=["fake"]) as scope:
+            F.linear(x, w)
+        print(scope.report().rows[0].backend)
+    """
+    assert run_python(code) == "fake"
