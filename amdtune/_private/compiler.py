@@ -4,9 +4,10 @@ import contextlib
 import copy
 import functools
 import itertools
+import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ __all__ = [
     "PrivateEntry",
     "compile_alone",
     "compile_with_inductor",
+    "compiler_threads",
     "constant_of",
     "copy_of_graph",
     "emit",
@@ -99,6 +101,12 @@ def missing_compiler(device: torch.device) -> str | None:
     except (OSError, RuntimeError):
         return "Inductor needs a C++ compiler for the CPU"
     return None
+
+
+def compiler_threads() -> Container[threading.Thread]:
+    """Those of Inductor's pool, which outlasts a compilation."""
+    compiler = getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None)
+    return compiler.pool()._threads if compiler and compiler.pool.cache_info().currsize else ()
 
 
 def failure_of_backend(error: BaseException) -> BaseException | None:

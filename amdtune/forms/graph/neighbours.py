@@ -22,7 +22,8 @@ def other_threads_run() -> bool:
 
 def _is_harmless(thread: threading.Thread) -> bool:
     packages = (getattr(code, "__module__", None) or "" for code in (type(thread), getattr(thread, "_target", None)))
-    return thread.name.startswith(("amdtune", "Dummy-")) or any(each.startswith(_HOUSEKEEPERS) for each in packages)
+    is_known = thread.name.startswith(("amdtune", "Dummy-")) or thread in _private.compiler_threads()
+    return is_known or any(each.startswith(_HOUSEKEEPERS) for each in packages)
 
 
 @contextlib.contextmanager

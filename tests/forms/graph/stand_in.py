@@ -4,11 +4,17 @@ import contextlib
 import weakref
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from amdtune import _private
 from amdtune.forms.graph.gpu import Gpu
+
+needs_a_dynamo_that_ignores_it = pytest.mark.skipif(
+    not hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals"),
+    reason="the stand-in records through a dispatch mode, under which this torch's compiled code fails its guards",
+)
 
 
 class Address(NamedTuple):

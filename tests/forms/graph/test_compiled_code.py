@@ -12,6 +12,7 @@ from amdtune.forms.graph import neighbours
 from amdtune.tuning import timing
 from tests.compiling import fresh_dynamo, sites_in, without_inductor  # noqa: F401
 from tests.forms.graph.helpers import DEVICE, counting_replays, graphed, randn, verdict
+from tests.forms.graph.stand_in import needs_a_dynamo_that_ignores_it
 
 pytestmark = pytest.mark.usefixtures("gpu")
 CALLS = 36  # in which these races end
@@ -56,6 +57,7 @@ def settle(function, reference, make=lambda: randn(4, 8), calls=CALLS):
         torch.testing.assert_close(function(x), reference(x), atol=2e-3, rtol=2e-3)
 
 
+@needs_a_dynamo_that_ignores_it
 @pytest.mark.parametrize(
     ("form", "units", "mode"), [("compile+graph", 1, torch.inference_mode), ("compile_blocks+graph", 2, torch.no_grad)]
 )
@@ -74,6 +76,7 @@ def test_the_replay_holds_the_compiled_code_and_follows_the_state(favourite, run
             assert (len(replays), runs.item() - before) == (3, 3 * units)
 
 
+@needs_a_dynamo_that_ignores_it
 def test_writes_happen_once_and_results_are_the_callers(runs):
     total = torch.zeros(4, device=DEVICE)
 
@@ -121,6 +124,7 @@ def test_blocks_that_get_other_arguments_under_capture_stay_out_of_the_graph(fav
     assert "no compile_blocks+graph: its compiled code does not fit" in str(verdict(function))
 
 
+@needs_a_dynamo_that_ignores_it
 def test_a_lack_of_memory_is_not_stored(gpu, runs, monkeypatch):
     model = stack()
 
@@ -136,9 +140,12 @@ def test_a_lack_of_memory_is_not_stored(gpu, runs, monkeypatch):
 
 
 def test_the_threads_of_inductor_s_workers_are_not_the_program_s(monkeypatch):
+    from torch._inductor import async_compile
     from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
-    threads = [threading.Thread(target=SubprocPool._read_thread)]
+    monkeypatch.setattr(async_compile, "get_compile_threads", lambda: 2)
+    in_its_pool = async_compile.AsyncCompile.pool().submit(threading.current_thread).result()
+    threads = [threading.Thread(target=SubprocPool._read_thread), in_its_pool]
     monkeypatch.setattr(threading, "enumerate", lambda: threads)
     assert not neighbours.other_threads_run()
     threads.append(threading.Thread(target=print))
