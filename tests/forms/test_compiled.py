@@ -18,7 +18,7 @@ from amdtune.forms.compiled import blocks, unit
 from amdtune.tuning import memory, timing
 from tests.compiling import fresh_dynamo, sites_in, without_inductor  # noqa: F401
 from tests.fakes import calls_in
-from tests.forms.graph.stand_in import StandIn
+from tests.forms.graph.stand_in import StandIn, needs_a_dynamo_that_ignores_it
 
 x = torch.randn(20, 8)
 CALLS = 16  # that settle any of these races
@@ -458,6 +458,7 @@ def test_a_thread_that_ends_first_leaves_the_blocks_to_the_other(fakes, graphs, 
     assert verdict(decorated).form == "compile_blocks"
 
 
+@needs_a_dynamo_that_ignores_it
 @pytest.mark.parametrize("form", ["graph", "compile_blocks"])
 def test_a_graph_races_beside_them(graphs, seconds, monkeypatch, form):
     seconds.update({"graph": 0.11, "compile_blocks": 0.11, form: 0.1})
