@@ -28,8 +28,9 @@ def _depthwise_runs(
     top, w, wanted = band * LINES, run * RUN, m < count
     x += image * whole(x_batch, VECTOR) + n // multiplier * whole(x_channel, VECTOR) + w
     start = tl.zeros([BLOCK, 1], tl.float32) if bias is None else tl.load(bias + n).to(tl.float32)
+    TAPS: tl.constexpr = KERNEL[1] * KERNEL[2]  # Triton 3.5 takes no plain int for a static range
     taps, windows = (), ()
-    for tap in tl.static_range(KERNEL[1] * KERNEL[2]):
+    for tap in tl.static_range(TAPS):
         taps += (tl.load(weight + n * w_filter + tap * w_tap).to(tl.float32),)  # type: ignore[assignment]
     for down in tl.static_range(LINES + KERNEL[1] - 1):
         h = top + (down - KERNEL[1] // 2)
@@ -39,7 +40,7 @@ def _depthwise_runs(
         totals = ()
         for pixel in tl.static_range(RUN):
             total = start
-            for tap in tl.static_range(KERNEL[1] * KERNEL[2]):
+            for tap in tl.static_range(TAPS):
                 total += taps[tap] * windows[line + tap // KERNEL[2]][pixel + tap % KERNEL[2]]
             totals += (total,)  # type: ignore[assignment]
         store_run(out + ((plane * height + top + line) * runs + run) * RUN, totals, wanted & (top + line < height))
