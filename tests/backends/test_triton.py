@@ -58,7 +58,10 @@ def test_with_no_c_compiler_it_is_unusable_and_says_what_to_install(on_amd, monk
         ("gfx803", "3.8.0", False),
         ("gfx908", "3.6.0", True),
         ("gfx90a", "3.6.0", True),
-        ("gfx1010", "3.6.0", True),
+        ("gfx1010", "3.7.1", True),
+        ("gfx1010", "3.8.0", False),
+        ("gfx1013", "3.8.0", False),
+        ("gfx1012", "3.8.0", True),
     ],
 )
 def test_it_is_unusable_on_a_chip_that_triton_rejects(on_amd, monkeypatch, arch, version, usable):

@@ -16,6 +16,8 @@ from amdtune.ops import Args
 _OLDEST = (3, 4)
 _OLDEST_FOR_GFX906 = (3, 8)
 _OLDEST_FOR_WINDOWS = (3, 5)
+_FIRST_TO_ASSUME_DOT = (3, 8)  # the instruction for packed fp16 products
+_WITHOUT_DOT = ("gfx1010", "gfx1013")
 _NO_AMD_ON_WINDOWS = "triton-windows supports AMD from version 3.5, which needs torch 2.9 or later"
 _FOR_TORCH = {"2.9": "3.5", "2.10": "3.6", "2.11": "3.6", "2.12": "3.7", "2.13": "3.7"}
 
@@ -57,6 +59,8 @@ def _why_no_target(chip: Chip, version: tuple[int, ...]) -> str | None:
         return _NO_AMD_ON_WINDOWS
     if chip.arch == "gfx906":
         return "Triton compiles for gfx906 only from version 3.8" if version < _OLDEST_FOR_GFX906 else None
+    if chip.arch in _WITHOUT_DOT and version >= _FIRST_TO_ASSUME_DOT:
+        return f"from version 3.8, Triton ends the process when it compiles an fp16 product for {chip.arch}"
     is_older = chip.arch.startswith("gfx8") or (chip.family, chip.multiplier) == ("cdna", "vector")
     return f"Triton does not compile for {chip.arch}" if is_older else None
 

@@ -12,6 +12,7 @@ import torch
 
 from amdtune import _private, functional
 from amdtune.backends import own_kernels
+from amdtune.backends.triton import _why_no_target
 from amdtune.kernels.views import channels_last
 from amdtune.ops import OPS, TensorSpec
 from amdtune.ops.cases import Case, cases, spec
@@ -135,6 +136,8 @@ def test_kernels_use_matrix_units_fit_in_lds_and_do_not_spill(chip, compiled, ca
     "case", [c for c in model_calls("float16") if c.name in ("square", "skinny", "head64", "head512")], ids=str
 )
 def test_chips_without_matrix_units_get_tiles_that_do_not_spill(chip, compiled, case):
+    if reason := _why_no_target(chip, tuple(map(int, triton.__version__.split(".")[:2]))):
+        pytest.skip(reason)
     assert [fault for name, binary in compiled(case) for fault in faults(chip, name, binary, False)] == []
 
 
