@@ -83,7 +83,7 @@ class BlockScaledMatmul(Op):
         return math.prod(self.result_shape(*specs), start=int(specs[0].shape[1]))
 
     def awkward_cases(self, t: str) -> Cases:
-        if "e4m3" in t and torch.__version__ >= "2.9":
+        if "e4m3" in t and torch.__version__ >= "2.10":  # earlier ones have no rule for its shape
             a, b, scale_a = spec(t, 36, 512), spec(t, 512, 256, order=(1, 0)), spec("float32", 36, 4, order=(1, 0))
             yield "squares", a, b, scale_a, spec("float32", 4, 2, order=(1, 0)), None, "torch.bfloat16"
             yield "columns", a, b, scale_a, spec("float32", 4, 256), None, "torch.float32"

@@ -47,7 +47,7 @@ IN_NEW_RELEASES = {
     "aiter/rms_norm/hip",
     "aiter/group_norm/hip_centred",
     "aiter/gelu/hip",
-    *(["ck/block_scaled_mm/fp8"] if torch.__version__ >= "2.9" else []),
+    *(["ck/block_scaled_mm/fp8"] if torch.__version__ >= "2.10" else []),
 }
 TYPES = {"Tensor": torch.Tensor, "int": int, "float": float, "bool": bool, "str": str, "dtype": torch.dtype}
 
