@@ -97,7 +97,8 @@ def compiled(chip, monkeypatch):
         result = TensorSpec.contiguous(OPS[case.op].result_shape(*case.specs), dtype)
         if case.op in functional.__all__ and case.specs[0].strides[1] == 1:
             result = channels_last(result)
-        accepting = [c for c in offers.candidates(case.op, case.specs, chip) if c.raced and not c.refusal(case.specs)]
+        op = OPS[case.op].served_as or case.op
+        accepting = [c for c in offers.candidates(op, case.specs, chip) if c.raced and not c.refusal(case.specs)]
         assert accepting
         first_of_each = {re.sub(r"_\d.*", "", c.name): c for c in reversed(accepting)}
         for candidate in accepting if FULL_SWEEP else first_of_each.values():
