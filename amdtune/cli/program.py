@@ -35,7 +35,9 @@ class Program:
         """SystemExit passes through, so the exit status is the program's own."""
         sys.argv = self._argv
         main = sys.modules["__main__"] = types.ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins)
+        if sys.version_info < (3, 14):
+            main.__annotations__ = {}
         try:
             exec(self._load(vars(main)), vars(main))
         except UsageError:
