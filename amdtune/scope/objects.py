@@ -44,8 +44,7 @@ def decorate_holder(holder: object, modules: list[nn.Module], scope: Decorator) 
 def decorate_other_entries(kind: type[nn.Module], scope: Decorator) -> None:
     """Of a whole class."""
     for name in parts.other_entries(kind):
-        method = getattr(kind, name)
-        entry = _other_entry(getattr(method, _BASE, method), lambda _: scope)
+        entry = _other_entry(kind, name, lambda _: scope)
         setattr(entry, SCOPE, scope)
         setattr(kind, name, entry)
 
@@ -100,7 +99,7 @@ def _module_members(base: Any) -> dict[str, Any]:
     members = {"__setattr__": set_attribute}
     if parts.main_entry(base) == "__call__":
         return members | {"__call__": _call_entry(base)}
-    others = {name: _other_entry(getattr(base, name), _own_scope) for name in parts.other_entries(base)}
+    others = {name: _other_entry(base, name, _own_scope) for name in parts.other_entries(base)}
     return members | others | generation.members(base, _own_scope) | {"forward": _forward_entry(base)}
 
 
@@ -143,14 +142,28 @@ def _call_entry(base: Any) -> Any:
     return lambda self, /, *args, **kwargs: _run(_own_scope(self), call, (self, *args), kwargs)
 
 
-def _other_entry(method: Any, scope_of: Callable[[nn.Module], Decorator | None]) -> Any:
+def _other_entry(kind: type, name: str, scope_of: Callable[[nn.Module], Decorator | None]) -> Any:
+    method = function = getattr(getattr(kind, name), _BASE, getattr(kind, name))
+    if getattr(method, "__name__", name) != name:  # a decorator has hidden it, as diffusers' for offloading does
+        function = _named(method, f"{kind.__qualname__}.{name}")
+
     @functools.wraps(method)
     def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         scope = scope_of(self) if not is_dynamo_compiling() and parts.has_tensor(args, kwargs) else None
-        return _run(scope, method, (self, *args), kwargs)
+        return _run(scope, function, (self, *args), kwargs)
 
     setattr(entry, _BASE, method)
     return entry
+
+
+def _named(method: Any, name: str) -> Any:
+    """For reports and stored verdicts."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    functools.update_wrapper(call, method).__qualname__ = name
+    return call
 
 
 def _run(scope: Decorator | None, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -158,6 +158,19 @@ def test_a_vae_is_tuned_when_it_decodes():
     assert {"conv2d", "group_norm"} <= ops_seen_by(vae)
 
 
+@pytest.mark.parametrize("whole_class", [False, True])
+def test_a_method_keeps_its_name_under_a_decorator_that_hides_it(whole_class):
+    def hidden(method):
+        return lambda *args: method(*args)
+
+    class Codec(nn.Linear):
+        encode, decode = hidden(nn.Linear.forward), hidden(lambda self, x: x @ self.weight)
+
+    codec, x = amdtune.tuned(Codec)(8, 8) if whole_class else amdtune.tuned(Codec(8, 8)), torch.randn(2, 8)
+    torch.testing.assert_close(codec.decode(codec.encode(x)), (x @ codec.weight.T + codec.bias) @ codec.weight)
+    assert {*whole_calls_of(codec)} == {f"{Codec.__qualname__}.{name}" for name in ("encode", "decode")}
+
+
 def test_generate_reaches_the_encoder_and_each_step_is_still_a_whole_call(fakes):
     transformers = pytest.importorskip("transformers")
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
