@@ -90,7 +90,7 @@ without_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = 
 def _import_dynamo_in_time() -> None:
     """In torch 2.8, importing it fails while function modes are off. Any backend or candidate may set that off."""
     if torch.__version__ < "2.9":
-        with _C._EnableTorchFunction():
+        with _C._EnableTorchFunction(), contextlib.suppress(Exception):  # it imports Triton, which may be broken
             importlib.import_module("torch._dynamo")
 
 

@@ -505,3 +505,15 @@ def test_a_candidate_may_be_the_first_to_import_dynamo():
         print(scope.report().rows[0].backend)
     """
     assert run_python(code) == "fake"
+
+
+def test_a_triton_that_cannot_be_imported_stops_no_call(tmp_path):
+    (tmp_path / "triton.py").write_text("raise OSError('a library is missing')")
+    code = """
+        sys.path.insert(0, sys.argv[1])
+        fakes.add()
+        with amdtune.tuned() as scope:
+            F.linear(x, w)
+        print(scope.report().rows[0].backend)
+    """
+    assert run_python(code, tmp_path) == "fake"

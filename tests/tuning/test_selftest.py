@@ -326,7 +326,8 @@ def test_on_a_cpu_no_native_backend_imports_a_library_or_starts_a_process():
         with amdtune.tuned(backends=["hipblaslt", "rocblas", "aiter", "ck", "te"]) as scope:
             F.linear(x, w)
         print({trial.reason for trial in scope.report().rows[0].trials if trial.backend != "stock"})
-        print({"aiter", "triton", "transformer_engine"} & set(sys.modules))
+        through_dynamo = {"triton"} if torch.__version__ < "2.9" else set()
+        print({"aiter", "triton", "transformer_engine"} & set(sys.modules) - through_dynamo)
     """
     assert run_python(code).splitlines() == ["{'it needs a GPU'}", "set()"]
 
