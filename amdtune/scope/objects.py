@@ -44,7 +44,8 @@ def decorate_holder(holder: object, modules: list[nn.Module], scope: Decorator) 
 def decorate_other_entries(kind: type[nn.Module], scope: Decorator) -> None:
     """Of a whole class."""
     for name in parts.other_entries(kind):
-        entry = _other_entry(kind, name, lambda _: scope)
+        method = getattr(kind, name)
+        entry = _other_entry(getattr(method, _BASE, method), kind, name, lambda _: scope)
         setattr(entry, SCOPE, scope)
         setattr(kind, name, entry)
 
@@ -99,7 +100,7 @@ def _module_members(base: Any) -> dict[str, Any]:
     members = {"__setattr__": set_attribute}
     if parts.main_entry(base) == "__call__":
         return members | {"__call__": _call_entry(base)}
-    others = {name: _other_entry(base, name, _own_scope) for name in parts.other_entries(base)}
+    others = {name: _other_entry(getattr(base, name), base, name, _own_scope) for name in parts.other_entries(base)}
     return members | others | generation.members(base, _own_scope) | {"forward": _forward_entry(base)}
 
 
@@ -142,10 +143,9 @@ def _call_entry(base: Any) -> Any:
     return lambda self, /, *args, **kwargs: _run(_own_scope(self), call, (self, *args), kwargs)
 
 
-def _other_entry(kind: type, name: str, scope_of: Callable[[nn.Module], Decorator | None]) -> Any:
-    method = function = getattr(getattr(kind, name), _BASE, getattr(kind, name))
-    if getattr(method, "__name__", name) != name:  # a decorator has hidden it, as diffusers' for offloading does
-        function = _named(method, f"{kind.__qualname__}.{name}")
+def _other_entry(method: Any, kind: type, name: str, scope_of: Callable[[nn.Module], Decorator | None]) -> Any:
+    is_hidden = getattr(method, "__name__", name) != name  # by a decorator, such as diffusers' for offloading
+    function = _named(method, f"{kind.__qualname__}.{name}") if is_hidden else method
 
     @functools.wraps(method)
     def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

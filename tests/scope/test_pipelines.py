@@ -171,6 +171,19 @@ def test_a_method_keeps_its_name_under_a_decorator_that_hides_it(whole_class):
     assert {*whole_calls_of(codec)} == {f"{Codec.__qualname__}.{name}" for name in ("encode", "decode")}
 
 
+def test_a_class_s_limits_hold_when_its_decorated_instance_decodes(fakes):
+    @amdtune.tuned(ops=["matmul"])
+    class Codec(nn.Linear):
+        def decode(self, x):
+            return nn.functional.linear(x @ self.weight, self.weight)
+
+    codec, admitted, barred = amdtune.tuned(Codec(8, 8)), fakes.add("matmul"), fakes.add("linear")
+    with torch.no_grad():
+        codec.decode(torch.randn(2, 8))
+    assert admitted.calls > 0
+    assert barred.calls == 0
+
+
 def test_generate_reaches_the_encoder_and_each_step_is_still_a_whole_call(fakes):
     transformers = pytest.importorskip("transformers")
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
