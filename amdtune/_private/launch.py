@@ -22,6 +22,13 @@ def stream_getter(device: torch.device) -> Callable[[], int]:
     return functools.partial(_C._cuda_getCurrentRawStream, device.index)
 
 
+def triton_version() -> tuple[int, ...]:
+    """Major and minor."""
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
 def is_interpreted(kernel: Any) -> bool:
     return type(kernel).__name__ == "InterpretedFunction"
 

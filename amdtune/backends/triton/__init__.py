@@ -33,7 +33,7 @@ def why_unusable(device: torch.device) -> str | None:
         return f"Triton is not installed. {_how_to_install()}"
     import triton
 
-    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    version = _private.triton_version()
     if version < _OLDEST:
         return f"Triton {triton.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}"
     if _interpreting():

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import triton
-
 from amdtune import _private
 from amdtune.backends.triton.offer import Offer, reduced_fp32
 from amdtune.kernels.chip import Chip
@@ -24,7 +22,7 @@ def _refusal(*specs: Any) -> str | None:
     call = Conv(*specs)
     if call.x.dtype != "float32" or min(call.weight.shape[:2]) < _FEWEST:
         return "it is for fp32, with many channels and filters"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6) or _private.is_interpreted(tiles.never_empty):
+    if _private.triton_version() < (3, 6) or _private.is_interpreted(tiles.never_empty):
         return "it needs the compiler of Triton 3.6 or later"
     return conv.refusal(call)
 
