@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from amdtune import _private
+from amdtune.inductor import worth
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,13 @@ def without_inductor(monkeypatch):
 
     monkeypatch.setattr(_private, "compile_with_inductor", compile_)
     return seen
+
+
+@pytest.fixture(name="winners_get_sites")
+def inductor_ties(monkeypatch):
+    """Inductor ties with stock, and memory is as fast as can be."""
+    monkeypatch.setattr(_private, "compile_alone", lambda function, _: lambda *args: None)
+    monkeypatch.setattr(worth, "seconds_to_copy_a_byte", lambda _: 0.0)
 
 
 def sites_in(graphs):

@@ -1,4 +1,4 @@
-"""What differs between Linux and Windows, for tests that run on both."""
+"""What differs between runs of the tests: Linux or Windows, and the quick tests or the full sweep."""
 
 import ctypes
 import os
@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
 WINDOWS = sys.platform == "win32"
 if not WINDOWS:
     ABORT_STATUS, ABORTED = -signal.SIGABRT, "Aborted"

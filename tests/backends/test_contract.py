@@ -20,9 +20,9 @@ from amdtune.ops.cases import Case, cases, spec
 from amdtune.tuning.samples import Sample
 from tests.contract import has_triton_kernel, sample_of, verify
 from tests.fakes import ROOT
+from tests.platforms import FULL_SWEEP
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
 ON_GPU = torch.cuda.is_available()
 BACKENDS = ["triton"] if INTERPRETED else list(registry.BUILT_IN) if ON_GPU else ["torch"]
 FP8 = (chip_of(torch.device("cuda:0")).fp8_dtypes if ON_GPU else ("float8_e4m3fn",))[:1]

@@ -15,9 +15,9 @@ from amdtune.ops import OPS, TensorSpec
 from amdtune.ops.cases import cases
 from amdtune.tuning.samples import random_args
 from tests.fakes import ROOT
+from tests.platforms import FULL_SWEEP
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
 CPU = torch.device("cpu")
 CASES = cases("float32") if INTERPRETED else cases("float32", "bfloat16")
 OUTLIERS = [math.nan] if INTERPRETED else [math.nan, math.inf, 1e6]

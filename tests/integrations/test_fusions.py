@@ -8,17 +8,15 @@ from amdtune import _private, functional
 from amdtune.cache import results_at
 from amdtune.inductor import worth
 from amdtune.integrations.inductor import backend
-from tests.compiling import fresh_dynamo, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
+from tests.compiling import fresh_dynamo, inductor_ties, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
 from tests.fakes import STOCK_SECONDS
 
 FUSED = ["fused_conv", "conv_batch_norm", "group_norm_silu", "channel_rms_norm_silu"]
 
 
 @pytest.fixture(autouse=True)
-def fused(fakes, monkeypatch):
-    """Each fused op has a winner, Inductor ties with stock, and memory is as fast as can be."""
-    monkeypatch.setattr(_private, "compile_alone", lambda function, _: lambda *args: None)
-    monkeypatch.setattr(worth, "seconds_to_copy_a_byte", lambda _: 0.0)
+def fused(fakes, winners_get_sites):
+    """Each fused op has a winner."""
     with torch.no_grad():
         yield {op: fakes.add(op) for op in FUSED}
 

@@ -3,19 +3,17 @@
 AMDTUNE_FULL_SWEEP=1 takes ten times as many programs.
 """
 
-import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from amdtune import _private
-from amdtune.inductor import worth
 from amdtune.integrations.inductor import backend
-from tests.compiling import fresh_dynamo, sites_in, without_inductor  # noqa: F401
+from tests.compiling import fresh_dynamo, inductor_ties, sites_in, without_inductor  # noqa: F401
+from tests.platforms import FULL_SWEEP
 
-PROGRAMS = 400 if os.environ.get("AMDTUNE_FULL_SWEEP") == "1" else 40
+PROGRAMS = 400 if FULL_SWEEP else 40
 MAY_HAVE_WINNERS = ["fused_conv", "conv_batch_norm", "group_norm_silu", "group_norm", "batch_norm", "silu", "pad"]
 
 # Each takes the images `a` and `b`, and gives one of their shape.
@@ -42,9 +40,7 @@ def source_of(draw):
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_results_strides_and_writes_are_stock_s(seed, fakes, graphs, monkeypatch):
-    monkeypatch.setattr(_private, "compile_alone", lambda function, _: lambda *args: None)
-    monkeypatch.setattr(worth, "seconds_to_copy_a_byte", lambda _: 0.0)
+def test_results_strides_and_writes_are_stock_s(seed, fakes, graphs, winners_get_sites):
     draw, names = random.Random(seed), {"torch": torch, "F": F}
     print(source := source_of(draw))
     exec(source, names)

@@ -1,7 +1,6 @@
 """The HIP kernels' logic: for AMD's chips on a CPU, and on the GPU if there is one."""
 
 import itertools
-import os
 
 import pytest
 import torch
@@ -17,8 +16,8 @@ from tests.contract import sample_of, verify
 from tests.kernels.hip import hip_cases
 from tests.kernels.hip.hip_cases import DTYPES, all_cases, own_cases, programs_of, results_of
 from tests.kernels.hip.on_cpu import CPU, on_cpu  # noqa: F401
+from tests.platforms import FULL_SWEEP
 
-FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
 # One chip for each way to multiply, and the types that it has a way of its own for.
 UNITS = [*itertools.product(["gfx1100", "gfx1201", "gfx942", "gfx1030"], DTYPES[:2]), ("gfx1030", "float32")]
 

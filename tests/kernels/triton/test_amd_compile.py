@@ -18,6 +18,7 @@ from amdtune.ops import OPS, TensorSpec
 from amdtune.ops.cases import Case, cases, spec
 from tests.contract import has_triton_kernel
 from tests.kernels.triton.absent_gpu import PROCESSORS, absent_chip
+from tests.platforms import FULL_SWEEP
 
 triton = pytest.importorskip("triton")
 HAS_LINKER = not triton.__version__.startswith("3.4.") or "TRITON_HIP_LLD_PATH" in os.environ
@@ -26,7 +27,6 @@ pytestmark = [
     pytest.mark.skipif(not HAS_LINKER, reason="Triton 3.4 needs TRITON_HIP_LLD_PATH, the path of ld.lld"),
 ]
 
-FULL_SWEEP = os.environ.get("AMDTUNE_FULL_SWEEP") == "1"
 MATRIX_KERNELS = ("_tiled", "_skinny", "_grouped", "_implicit_gemm", "_attention")
 
 
@@ -137,7 +137,7 @@ def test_kernels_use_matrix_units_fit_in_lds_and_do_not_spill(chip, compiled, ca
     "case", [c for c in model_calls("float16") if c.name in ("square", "skinny", "head64", "head512")], ids=str
 )
 def test_chips_without_matrix_units_get_tiles_that_do_not_spill(chip, compiled, case):
-    if reason := _why_no_target(chip, tuple(map(int, triton.__version__.split(".")[:2]))):
+    if reason := _why_no_target(chip, _private.triton_version()):
         pytest.skip(reason)
     assert [fault for name, binary in compiled(case) for fault in faults(chip, name, binary, False)] == []
 
