@@ -23,6 +23,7 @@ _LAST_LEVEL_MIB = {
 }
 _BUSY_BYTES = 2**29  # reading so much keeps the fastest GPU busy for as long as a host needs to launch a call
 _MOST_PASSES = 6
+_LONGER = 3  # times as many, for a host that was too slow
 _QUICK_HOST = 5e-3  # seconds
 _CPU_FLUSH_BYTES = 2**26
 _CPU_STAYS_WARM = 2**20  # operands this small are still in cache when a model calls the op
@@ -82,21 +83,28 @@ def _gpu_timer(device: torch.device) -> Timer:
     start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
     stream = torch.accelerator.current_stream(device)
 
-    def timer(run: Callable[[], object]) -> Timing:
-        # Reading leaves no dirty lines for `run` to write back. Several passes keep the device busy while the host
-        # launches `run`, so that the events enclose no idle time.
-        for _ in range(passes):
-            filler.sum()
+    def between_events(run: Callable[[], object]) -> tuple[float, float, bool]:
+        """The seconds of host and device, and whether the device may have waited for the host."""
         start.record(stream)
         began = time.perf_counter()
         run()
         host = time.perf_counter() - began
         end.record(stream)
+        was_late = start.query()
         end.synchronize()
-        on_device = start.elapsed_time(end) / 1e3
-        if on_device <= 0:  # HIP's events can say so, on Windows
-            on_device = time_once(device, run)[1]
+        on_device = start.elapsed_time(end) / 1e3  # HIP's events can say 0 or less, on Windows
+        return host, on_device if on_device > 0 else time_once(device, run)[1], was_late
+
+    def timer(run: Callable[[], object]) -> Timing:
+        # Reading leaves no dirty lines for `run` to write back. Several passes keep the device busy while the host
+        # launches `run`, so that the events enclose no idle time.
+        for _ in range(passes):
+            filler.sum()
+        host, on_device, was_late = between_events(run)
         if on_device / 2 < host < _QUICK_HOST:  # it matters, and a host that has just waited is several times slower
+            if was_late:  # a slow host launches the passes no faster than they run. This is one long kernel
+                filler.expand(_LONGER * passes, -1).sum()
+                on_device = min(on_device, between_events(run)[1])
             host = min(host, *timeit.repeat(run, number=1, repeat=3))
             stream.synchronize()
         return Timing(host, on_device)

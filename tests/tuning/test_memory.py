@@ -1,6 +1,7 @@
 """A program that fits in memory without amdtune fits with it."""
 
 import gc
+import itertools
 import types
 import unittest.mock
 import weakref
@@ -151,6 +152,17 @@ def test_an_event_time_that_is_not_positive_is_not_believed(milliseconds, monkey
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: queue)
     monkeypatch.setattr(timing, "time_once", lambda *_: (None, 0.25))
     assert timing._gpu_timer(torch.device("cpu"))(lambda: None).device == 0.25
+
+
+@pytest.mark.parametrize(("was_late", "seconds"), [(False, 6e-5), (True, 1e-5)])
+def test_the_device_s_wait_for_a_slow_host_is_not_its_time(was_late, seconds, monkeypatch):
+    elapsed_time = unittest.mock.Mock(side_effect=[0.06, 0.01])
+    queue = unittest.mock.Mock(elapsed_time=elapsed_time, query=lambda: was_late, is_integrated=True)
+    monkeypatch.setattr(torch, "Event", lambda *_, **__: queue)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: queue)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: queue)
+    monkeypatch.setattr(timing, "time", unittest.mock.Mock(perf_counter=itertools.count(step=2e-4).__next__))
+    assert timing._gpu_timer(torch.device("cpu"))(lambda: None).device == pytest.approx(seconds)
 
 
 @pytest.mark.parametrize(
