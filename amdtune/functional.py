@@ -9,6 +9,7 @@ from amdtune.intercept import own_ops
 from amdtune.ops import activation, fused_norm
 from amdtune.ops.conv_batch_norm import ACTIVATIONS, CONV_BATCH_NORM
 from amdtune.ops.fused_conv import FACTORS, FUSED_CONV, PADDING_MODES
+from amdtune.ops.linear_activation import LINEAR_ACTIVATION
 
 __all__ = [
     "channel_rms_norm_silu",
@@ -17,6 +18,7 @@ __all__ = [
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "group_norm_silu",
+    "linear_activation",
     "silu_and_mul",
 ]
 
@@ -34,6 +36,19 @@ def gelu_and_mul(input: Tensor) -> Tensor:
 def gelu_tanh_and_mul(input: Tensor) -> Tensor:
     """`gelu(input[..., :d], approximate="tanh") * input[..., d:]`"""
     return own_ops.call(activation.GELU_TANH_AND_MUL, input)
+
+
+def linear_activation(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: Literal["relu", "silu", "gelu", "gelu_tanh"],
+) -> Tensor:
+    """`activation(linear(input, weight, bias))`"""
+    if activation not in LINEAR_ACTIVATION.activations:
+        raise ValueError(f'the activation is "relu", "silu", "gelu" or "gelu_tanh", not {activation!r}')
+    return own_ops.call(LINEAR_ACTIVATION, input, weight, bias, activation)
 
 
 def group_norm_silu(

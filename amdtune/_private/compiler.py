@@ -32,6 +32,7 @@ __all__ = [
     "outside_the_compiler",
     "traced_pad",
     "tracing_only_while",
+    "update_example",
     "value_of",
     "with_example_sizes",
     "writes_to",
@@ -256,15 +257,22 @@ def writes_to(value: Tensor) -> int:
 
 def emit(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """A new node, with its example."""
-    from torch._dispatch.python import enable_python_dispatcher
-
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
-    values = fx.node.map_arg(args, value_of)
-    fake_mode = value_of(node.all_input_nodes[0]).fake_mode  # Dynamo gives a backend another than it traced with
-    with fake_mode, enable_python_dispatcher(), torch.no_grad():
-        node.meta["val" if "val" in before.meta else "example_value"] = target(*values, **kwargs)
+    update_example(node)
     return node
+
+
+def update_example(node: fx.Node) -> None:
+    """From those of its arguments."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
+    function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+    source = node.all_input_nodes[0]
+    fake_mode = value_of(source).fake_mode  # Dynamo gives a backend another than it traced with
+    with fake_mode, enable_python_dispatcher(), torch.no_grad():
+        node.meta["example_value" if "example_value" in source.meta else "val"] = function(*args, **kwargs)
 
 
 def names_in(graph: fx.GraphModule) -> set[str]:

@@ -14,6 +14,7 @@ aten: Any = torch.ops.aten
 
 map_only = _pytree.tree_map_only
 convolution = _torch._convolution
+addmm_activation = _torch._addmm_activation
 scaled_mm = _torch._scaled_mm
 scaled_mm_spellings = (scaled_mm, aten._scaled_mm)
 scaled_mm_v2_spellings = (getattr(torch, "_scaled_mm_v2", None), getattr(aten, "_scaled_mm_v2", None))

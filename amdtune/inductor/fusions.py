@@ -10,13 +10,24 @@ from torch import fx
 
 from amdtune import _private
 from amdtune._private import value_of
-from amdtune.inductor.nodes import bound_of, is_cast, is_identity, is_tensor, other_operand, users_of, verb_of
-from amdtune.ops import Args, Op
-from amdtune.ops.activation import SILU, SILU_IN_PLACE
+from amdtune.inductor.nodes import (
+    bound_of,
+    is_cast,
+    is_identity,
+    is_pointwise,
+    is_tensor,
+    other_operand,
+    users_of,
+    verb_of,
+)
+from amdtune.ops import Args, Op, tokens
+from amdtune.ops.activation import GELU, SILU, SILU_IN_PLACE
 from amdtune.ops.conv import CONVS
 from amdtune.ops.conv_batch_norm import ACTIVATIONS, CONV_BATCH_NORM
 from amdtune.ops.fused_conv import FUSED_CONV
 from amdtune.ops.fused_norm import CHANNEL_RMS_NORM_SILU, GROUP_NORM_SILU
+from amdtune.ops.gemm import LINEAR
+from amdtune.ops.linear_activation import LINEAR_ACTIVATION
 from amdtune.ops.norm import BATCH_NORM, GROUP_NORM, NORMALIZE
 from amdtune.ops.resample import INTERPOLATE, PAD
 
@@ -24,7 +35,7 @@ from amdtune.ops.resample import INTERPOLATE, PAD
 class Fusion(NamedTuple):
     op: Op
     args: Args  # with nodes for its tensors
-    anchor: fx.Node  # the convolution or the norm
+    anchor: fx.Node  # the convolution, the product or the norm
     nodes: list[fx.Node]  # all that it replaces, in the graph's order. Only the last has users outside
     spared: list[fx.Node]  # results that would otherwise be written to memory and read back
 
@@ -129,6 +140,25 @@ def _is_per_channel(arg: Any, shape: tuple[int, ...]) -> bool:
 
 def _sizes(node: fx.Node) -> tuple[int, ...]:
     return tuple(_private.with_example_sizes(value_of(node)).shape)
+
+
+def _linear(node: fx.Node, *args: Any) -> Fusion | None:
+    """`activation(linear(x))`. Inductor would join the activation to a gate or a `cat` that follows, at no cost."""
+    walk, weight = _Walk(node), args[1]  # which is no node in `x @ weight.T`
+    last, user = walk.forth(node)
+    if not (is_tensor(weight) and user and user.args[:1] == (last,) and (activation := _activation_of(user))):
+        return None
+    readers = users_of(_Walk(user).forth(user)[0])
+    if any(is_pointwise(each) or verb_of(each) in ("cat", "concat") for each in readers):
+        return None
+    has_many_rows = math.prod(_sizes(node)[:-1]) > tokens.EXACT_UP_TO  # a few would not repay the race
+    return Fusion(LINEAR_ACTIVATION, (*args, activation), node, [*walk.nodes, user], [node]) if has_many_rows else None
+
+
+def _activation_of(node: fx.Node) -> str | None:
+    if (bound := bound_of(node)) and bound.op is GELU:
+        return "gelu_tanh" if bound.args[1] == "tanh" else "gelu"
+    return verb_of(node) if verb_of(node) in ("relu", "silu") else None
 
 
 def _conv(node: fx.Node, *args: Any) -> Fusion | None:
@@ -277,6 +307,7 @@ def _frames(node: fx.Node, part: int) -> list[Any]:
 
 _MATCHERS: dict[Op, Callable[..., Fusion | None]] = {
     GROUP_NORM: _group_norm,
+    LINEAR: _linear,
     NORMALIZE: _channel_rms_norm,
     **dict.fromkeys(CONVS.values(), _conv),
 }

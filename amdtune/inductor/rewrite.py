@@ -21,6 +21,7 @@ from amdtune.inductor.nodes import (
     users_of,
     verb_of,
 )
+from amdtune.inductor.siblings import Layer, join, siblings_in
 from amdtune.inductor.sites import SERVE, Site, name_of
 from amdtune.inductor.worth import ELEMENTWISE, GENERATED, Judge
 from amdtune.intercept import switch
@@ -33,6 +34,7 @@ from amdtune.ops.conv import CONVS, Conv
 from amdtune.ops.conv_backward import INPUT_GRADIENT, WEIGHT_GRADIENT
 from amdtune.ops.conv_batch_norm import CONV_BATCH_NORM
 from amdtune.ops.fused_conv import FUSED_CONV
+from amdtune.ops.gemm import LINEAR
 from amdtune.ops.norm import LAYER_NORM, RMS_NORM
 from amdtune.ops.spec import describe_arg
 
@@ -72,6 +74,8 @@ class _Rewrite:
     def run(self) -> int:
         if self._names & _MISLEADING:
             return 0
+        for siblings in list(siblings_in(self._graph.graph)):
+            self._join(siblings)
         fusions = list(fusions_in(self._graph.graph))
         self._judge.tune_largest_first(
             [(plans[0].call, plans[0].device) for plans in map(self._plans, fusions) if plans]
@@ -95,6 +99,12 @@ class _Rewrite:
         is_conv = (bound := bound_of(node)) and bound.op is CONVS[2]
         if is_conv and (plan := self._plan(node, function_of(node), node.args, node.kwargs)) and plan.turned[0]:
             self._layouts.flow_through(node, plan.inputs[0])
+
+    def _join(self, siblings: list[Layer]) -> None:
+        plans = [self._plan(each.node, LINEAR.stock, each[1:], {}) for each in siblings]
+        calls = [plan.call for plan in plans if plan]
+        if len(calls) == len(siblings) and self._judge.wants_one_product(calls, value_of(siblings[0].x).device):
+            join(siblings)
 
     def _plans(self, fusion: Fusion) -> tuple[_Plan, _Plan] | None:
         """For the fused op, and for its convolution or norm alone."""

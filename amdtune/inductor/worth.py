@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from msgspec.structs import replace
@@ -75,12 +75,33 @@ class Judge:
         if not (choice.winner and choice.winner.time and choice.replaces_stock):
             return False
         if call.op not in GENERATED and (rival := self._choice(apart, device).winner) and rival.time:
+            theirs = (self.policy.graph and rival.device_time) or rival.time  # stock's own includes the host's
             with self._measuring():
-                if rival.time + spared * seconds_to_copy_a_byte(device) < choice.winner.time:
+                if theirs + spared * seconds_to_copy_a_byte(device) < choice.winner.time:
                     return False
         if call.op in GENERATED and not choice.avoids_stock and (seconds := self._inductor_seconds(choice, device)):
             self._fused_by_inductor[apart] = seconds
         return choice.avoids_stock or self._beats_inductor(choice, device, broken_fusions)
+
+    def wants_one_product(self, layers: Sequence[Call], device: torch.device) -> bool:
+        """For linear layers of one input. It spares launches and reads of that input, and must copy the weights."""
+        if not all(apart := [self._device_seconds(call, device) for call in layers]):
+            return False
+        (x, weight, *bias), fewer = layers[0].tensors, len(layers) - 1
+        rows = sum(call.tensors[1].shape[0] for call in layers)
+        weights, biases = (TensorSpec.contiguous(shape, weight.dtype) for shape in [(rows, weight.shape[1]), (rows,)])
+        with self._measuring():
+            gap, a_byte = seconds_between_kernels(device), seconds_to_copy_a_byte(device)
+        copy = gap + weights.nbytes * a_byte
+        if fewer * (gap + x.nbytes / 2 * a_byte) <= copy:  # it is not worth a race
+            return False
+        seconds = self._device_seconds(replace(layers[0], args=(x, weights, biases if bias else None)), device)
+        return bool(seconds) and seconds + copy < sum(apart) - fewer * gap  # each of the times includes a gap
+
+    def _device_seconds(self, call: Call, device: torch.device) -> float:
+        """0 if the call has not been timed."""
+        winner = self._choice(call, device).winner
+        return (winner and winner.device_time) or 0
 
     def _choice(self, call: Call, device: torch.device) -> Choice:
         if (choice := self._choices.get((call, device))) is None:
@@ -178,11 +199,26 @@ def _race_inductor(call: Call, device: torch.device) -> Verdict:
 
 @functools.cache
 def seconds_to_copy_a_byte(device: torch.device) -> float:
-    """In coarse steps, so that noise seldom changes the graph, which would then be compiled again."""
     size = timing.flush_bytes(device)  # less would stay in the cache
     with memory.given_back(device), on_device(device):
         source, target = torch.zeros(2, size, dtype=torch.uint8, device=device)
-        timer = timing.timer_for(device, 0)
-        seconds = min(timer(functools.partial(target.copy_, source)).device for _ in range(_ROUNDS))
-        del source, target, timer
-    return float(2 ** (round(2 * math.log2(seconds / size)) / 2))
+        seconds = _least_seconds(functools.partial(target.copy_, source), device)
+        del source, target
+    return _rounded(seconds / size)
+
+
+@functools.cache
+def seconds_between_kernels(device: torch.device) -> float:
+    """What a timer gives for no work."""
+    with memory.given_back(device), on_device(device):
+        return _rounded(_least_seconds(lambda: None, device))
+
+
+def _least_seconds(run: Callable[[], object], device: torch.device) -> float:
+    timer = timing.timer_for(device, 0)
+    return min(timer(run).device for _ in range(_ROUNDS))
+
+
+def _rounded(seconds: float) -> float:
+    """In coarse steps, so that noise seldom changes the graph, which would then be compiled again."""
+    return seconds and float(2 ** (round(2 * math.log2(seconds)) / 2))

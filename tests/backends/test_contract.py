@@ -130,7 +130,7 @@ def test_reference_and_shape_agree_with_stock_in_double_precision(case):
         torch.testing.assert_close(op.reference(*args), expected, rtol=0, atol=1e-4)
     else:
         expected = op.stock(*doubles)
-        torch.testing.assert_close(op.reference(*args), expected)
+        torch.testing.assert_close(op.reference(*args), expected, equal_nan="relu" in case.specs)
     assert op.result_shape(*case.specs) == expected.shape
 
 
@@ -230,6 +230,7 @@ def local_cases(t="float32"):
     yield Case("conv2d", "depthwise", (image, spec(t, 6, 1, 3, 3), vector, (1, 1), (1, 1), (1, 1), 6))
     yield Case("linear", "skinny", (spec(t, 3, 21), spec(t, 6, 21), vector))
     yield Case("linear", "transposed", (spec(t, 2, 19, 21, order=(0, 2, 1)), spec(t, 6, 21), vector))
+    yield Case("linear_activation", "", (spec(t, 19, 21), spec(t, 6, 21), vector, "relu"))
     yield Case("layer_norm", "", (spec(t, 5, 6), (6,), vector, vector, 1e-5))
     yield Case("normalize", "", (image, 1, 1e-12))
     yield Case("silu_and_mul", "", (spec(t, 5, 6),))

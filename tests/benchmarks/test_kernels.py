@@ -216,6 +216,7 @@ def odd_products():
     query, key = (spec(T, 1, 32, length, 128) for length in (512, 4096))
     for name, specs in {
         "addmm 16 x 4096 x 4096 scores": scores,
+        "linear_activation 768 to 3072, GELU": (spec(T, 8192, 768), spec(T, 3072, 768), spec(T, 3072), "gelu"),
         "int_mm 4096^3 row-major": (spec("int8", 4096, 4096),) * 2,
         "block_scaled_mm 4096^3": (*fp8, *scales, None, "torch.bfloat16"),
         "attention_lower_right 512 of 4096 tokens": (query, key, key, None, 0.0, True, None, False),

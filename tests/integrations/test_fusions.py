@@ -11,7 +11,7 @@ from amdtune.integrations.inductor import backend
 from tests.compiling import fresh_dynamo, inductor_ties, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
 from tests.fakes import STOCK_SECONDS
 
-FUSED = ["fused_conv", "conv_batch_norm", "group_norm_silu", "channel_rms_norm_silu"]
+FUSED = ["fused_conv", "conv_batch_norm", "linear_activation", "group_norm_silu", "channel_rms_norm_silu"]
 
 
 @pytest.fixture(autouse=True)
@@ -158,6 +158,28 @@ def test_a_resnet_s_convolutions_feed_each_other_at_every_size(graphs):
         torch.testing.assert_close(function(x)[0], model(x)[0], check_stride=True)
     assert sites_in(graphs) == ["conv_batch_norm"] * 7
     assert copies_before_sites(graphs) == [1, 0, 1, 0, 0, 0, 0]  # of the input, for its two readers
+
+
+ACTIVATIONS = {
+    "relu": (lambda x, w: F.relu(F.dropout(F.linear(x, w, w[0]), 0.1, False), True), "relu"),
+    "silu": (lambda x, w: F.linear(F.silu(F.linear(x, w)), w), "silu"),
+    "gelu": (lambda x, w: F.gelu(F.linear(x, w)), "gelu"),
+    "tanh form": (lambda x, w: F.gelu(F.linear(x, w), approximate="tanh"), "gelu_tanh"),
+    "other activation": (lambda x, w: F.linear(x, w).tanh(), None),
+    "gated": (lambda x, w: F.silu(F.linear(x, w)) * x, None),
+    "joined to another": (lambda x, w: torch.cat([F.gelu(F.linear(x, w)), x], -1), None),
+    "result for two": (lambda x, w: (F.relu(y := F.linear(x, w)), y), None),
+    "weight changed": (lambda x, w: (y := F.linear(x, w), w.neg_(), y.relu())[2], None),
+    "transposed weight": (lambda x, w: (x @ w.T).relu(), None),
+    "few rows": (lambda x, w: F.linear(x[0, :4], w).relu(), None),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_what_joins_a_linear_layer(graphs, name):
+    function, expected = ACTIVATIONS[name]
+    assert_alike(function, torch.randn(2, 20, 4), torch.randn(4, 4))
+    assert [args[-1] for args in arguments_of("linear_activation", graphs)] == [expected] * bool(expected)
 
 
 def rms(x, weight, scale=2.0):

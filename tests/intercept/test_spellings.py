@@ -85,6 +85,7 @@ SPELLINGS = {
     "silu_and_mul": [lambda: functional.silu_and_mul(a3)],
     "gelu_and_mul": [lambda: functional.gelu_and_mul(a3)],
     "gelu_tanh_and_mul": [lambda: functional.gelu_tanh_and_mul(a3)],
+    "linear_activation": [lambda: functional.linear_activation(a3, a, activation="gelu")],
     "group_norm_silu": [lambda: functional.group_norm_silu(image, 2, ones)],
     "channel_rms_norm_silu": [lambda: functional.channel_rms_norm_silu(video, bias=ones)],
     "conv_batch_norm": [

@@ -5,14 +5,19 @@ import torch
 import torch.nn.functional as F
 
 import amdtune
-from amdtune.functional import channel_rms_norm_silu, conv_batch_norm, fused_conv, group_norm_silu
+from amdtune.functional import channel_rms_norm_silu, conv_batch_norm, fused_conv, group_norm_silu, linear_activation
+from tests.fakes import only_row
 
 x, filters, bias = torch.randn(2, 4, 5, 6), torch.randn(4, 4, 3, 3), torch.randn(4)
-statistics = {"running_mean": bias, "running_var": bias.abs()}
+weight, statistics = torch.randn(4, 6), {"running_mean": bias, "running_var": bias.abs()}
 CALLS = {
     "conv_batch_norm": (
         lambda x: conv_batch_norm(x, filters, padding=1, **statistics, norm_bias=bias, residual=x, activation="relu"),
         lambda x: F.relu(x + F.batch_norm(F.conv2d(x, filters, padding=1), bias, bias.abs(), None, bias)),
+    ),
+    "linear_activation": (
+        lambda x: linear_activation(x, weight, bias, activation="relu"),
+        lambda x: (x @ weight.T + bias).clamp(min=0),
     ),
     "group_norm_silu": (lambda x: group_norm_silu(x, 2, bias), lambda x: F.silu(F.group_norm(x, 2, bias))),
     "channel_rms_norm_silu": (
@@ -67,6 +72,8 @@ def test_autocast_gives_the_same_dtype_in_a_scope(fakes, intercept, op):
         (lambda: conv_batch_norm(x, filters, **statistics, activation="gelu"), "not 'gelu'"),
         (lambda: conv_batch_norm(x, filters[:3], **statistics), "running_mean should contain 3 elements"),
         (lambda: channel_rms_norm_silu(x, bias[:3]), "a value a channel"),
+        (lambda: linear_activation(x, weight, activation="tanh"), "not 'tanh'"),
+        (lambda: linear_activation(x, weight.T, activation="relu"), "cannot be multiplied"),
         (lambda: group_norm_silu(x, 3), "divisible"),
     ],
 )
@@ -74,3 +81,11 @@ def test_a_bad_argument_is_named(fakes, call, message):
     fakes.add("fused_conv")
     with amdtune.tuned(), pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(("relu", "wins"), [(torch.relu, True), (lambda y: torch.fmax(y, y.new_zeros(())), False)])
+def test_a_relu_that_hides_nan_loses_its_race(fakes, relu, wins):
+    fakes.add("linear_activation", lambda *args: relu(F.linear(*args[:3])))
+    with amdtune.tuned(backends=["fake"]) as scope:
+        linear_activation(x, weight, bias, activation="relu")
+    assert (only_row(scope).backend == "fake") is wins

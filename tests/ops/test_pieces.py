@@ -14,11 +14,11 @@ def test_the_pieces_make_up_the_reference(case):
     op = OPS[case.op]
     args = random_args(op, case.specs, torch.device("cpu"))
     whole = op.reference(*args)
-    patchwork = torch.full_like(whole, torch.nan)
+    patchwork = torch.full_like(whole, torch.inf)
     pieces = list(pieces_of(op, args, range(7), 7))
     for piece in pieces:
         piece.of(patchwork).copy_(op.reference(*piece.args))
-    torch.testing.assert_close(patchwork, whole, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(patchwork, whole, rtol=1e-5, atol=1e-5, equal_nan="relu" in case.specs)
     assert len(pieces) > 1 or case.op.startswith("conv_backward") or "one_query" in case.name or "decode" in case.name
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from amdtune import _private
 from amdtune.backends.candidate import Kernel, Supports
 from amdtune.backends.torch.routes import WORKSPACE_BYTES, route, why_not_upcast
 from amdtune.ops.block_scaled_mm import BLOCK_SCALED_MM, dequantised
@@ -128,6 +129,19 @@ def _upcast_may_gain(a: Tensor, b: Tensor, bias: Tensor | None) -> bool | str:
 def upcast(a: Tensor, b: Tensor, bias: Tensor | None, product: Kernel = _product) -> Tensor:
     """In fp32, for processors that emulate 16-bit arithmetic."""
     return product(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
+
+
+def _has_an_epilogue(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> bool | str:
+    if not x.is_cuda or bias is None or activation not in ("relu", "gelu_tanh"):
+        return "only a GPU's library has one, for a bias and then ReLU or GELU's tanh form"
+    return _worthwhile(lambda *_: True, x, weight.t(), bias)  # type: ignore[no-any-return]
+
+
+@route("linear_activation", supports=_has_an_epilogue)
+def epilogue(x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+    """The library applies the activation before it stores the product."""
+    out: Tensor = _private.addmm_activation(bias, x.reshape(-1, x.shape[-1]), weight.t(), use_gelu=activation != "relu")
+    return out.view(*x.shape[:-1], -1)
 
 
 def _gathering_may_gain(rows: Tensor, weights: Tensor, _: Tensor | None) -> bool | str:

@@ -63,8 +63,8 @@ def _matmul(a: TensorSpec, b: TensorSpec, bias: TensorSpec | None) -> gemm.Produ
     return gemm.Product.of(a, b, bias, reduced_fp32(a, "matmul"))
 
 
-def _linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> gemm.Product:
-    return _matmul(x, _transposed(weight), bias)
+def _linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, function: Any = None) -> gemm.Product:
+    return _matmul(x, _transposed(weight), bias)._replace(activation=function)
 
 
 def _addmm(*specs: Any) -> gemm.Product:
@@ -151,6 +151,7 @@ def _row_norm_offer(kernel: Callable[..., Kernel]) -> Offer:
     )
 
 
+_PRODUCTS: dict[str, Callable[..., gemm.Product]] = {"linear": _linear, "linear_activation": _linear, "matmul": _matmul}
 _ATTENTION = _attention_offer(attention.Attention)
 _OFFERS: dict[str, list[Offer]] = {
     **{
@@ -158,7 +159,7 @@ _OFFERS: dict[str, list[Offer]] = {
             _product_offer("skinny", product, gemm.skinny_schedules, gemm.Skinny),
             _product_offer("tiled", product, gemm.tiled_schedules, gemm.Tiled, gemm.nearby_tiled_schedules),
         ]
-        for op, product in [("linear", _linear), ("matmul", _matmul)]
+        for op, product in _PRODUCTS.items()
     },
     "addmm": [_product_offer("tiled", _addmm, gemm.tiled_schedules, adapters.ScaledSum, gemm.nearby_tiled_schedules)],
     "grouped_mm": [

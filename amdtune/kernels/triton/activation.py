@@ -11,15 +11,17 @@ from amdtune.kernels.triton.launch import Free, Schedule, most_promising, prepar
 from amdtune.kernels.views import allocator, as_rows
 from amdtune.ops.spec import TensorSpec
 
-Function: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
+Function: TypeAlias = Literal["relu", "silu", "gelu", "gelu_tanh"]
 
 _TILES = {"cdna": (2048, 4096), "rdna": (1024, 2048), "nvidia": (1024, 4096)}
 _GRANULE = 256  # the least that a program gets of a split row
 
 
 @triton.jit
-def _activate(x, FUNCTION: tl.constexpr):
-    if FUNCTION == "gelu":
+def activate(x, FUNCTION: tl.constexpr):
+    if FUNCTION == "relu":
+        y = tl.where(x < 0, 0.0, x)  # NaN stays
+    elif FUNCTION == "gelu":
         y = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
@@ -32,9 +34,9 @@ def _activate(x, FUNCTION: tl.constexpr):
 def _plain(x, out, count, FUNCTION: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr):
     at = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     if tl.program_id(0) < count // BLOCK:  # with no mask, it moves vectors whatever the count
-        tl.store(out + at, _activate(tl.load(x + at).to(tl.float32), FUNCTION).to(out.dtype.element_ty))
+        tl.store(out + at, activate(tl.load(x + at).to(tl.float32), FUNCTION).to(out.dtype.element_ty))
     else:
-        y = _activate(tl.load(x + at, at < count).to(tl.float32), FUNCTION)
+        y = activate(tl.load(x + at, at < count).to(tl.float32), FUNCTION)
         tl.store(out + at, y.to(out.dtype.element_ty), at < count)
 
 
@@ -48,7 +50,7 @@ def _gated(x, out, width, pitch, share, FUNCTION: tl.constexpr, BLOCK: tl.conste
         at = start + tl.arange(0, BLOCK)
         gate = tl.load(x + at, at < end).to(tl.float32)
         up = tl.load(x + width + at, at < end).to(tl.float32)
-        tl.store(out + row * width + at, (_activate(gate, FUNCTION) * up).to(out.dtype.element_ty), at < end)
+        tl.store(out + row * width + at, (activate(gate, FUNCTION) * up).to(out.dtype.element_ty), at < end)
 
 
 def all_schedules(chip: Chip, width: int) -> list[Schedule]:

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from amdtune.kernels.chip import Chip, Multiplier, cdiv
+from amdtune.kernels.triton.activation import Function, activate
 from amdtune.kernels.triton.launch import (
     Free,
     Schedule,
@@ -57,7 +58,8 @@ def _tiled(
     M, N, K, inner_batch, share,
     a_outer, a_inner, a_m, a_k, b_outer, b_inner, b_k, b_n, bias_inner, bias_m, bias_n, scale_m, scale_n,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN_K: tl.constexpr, ALIGNED_M: tl.constexpr,
-    PRECISION: tl.constexpr, ROUGH_SUMS: tl.constexpr, NVIDIA: tl.constexpr, INDEX: tl.constexpr,
+    PRECISION: tl.constexpr, ROUGH_SUMS: tl.constexpr, NVIDIA: tl.constexpr, ACTIVATION: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
     """With K split, `out` has an fp32 matrix for each share."""
     readable = M
@@ -90,6 +92,8 @@ def _tiled(
         total *= tl.load(scale_a + m * scale_m, m < M) * tl.load(scale_b + n * scale_n, n < N)
     if bias is not None:
         total += tl.load(bias + inner * bias_inner + m * bias_m + n * bias_n, inside & (split == 0), 0.0).to(tl.float32)
+    if ACTIVATION is not None:
+        total = activate(total, ACTIVATION)
     matrix = split * (tl.num_programs(0) // (tiles_m * tiles_n)) + batch
     tl.store(out + (matrix * M + m) * N + n, total.to(out.dtype.element_ty), inside)
 
@@ -107,7 +111,8 @@ def _add_shares(shares, out, count, splits, BLOCK: tl.constexpr, INDEX: tl.const
 def _skinny(
     a, b, bias, out,
     M, N, K, a_m, b_n, bias_m, bias_n,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr, ACTIVATION: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
     """Streams BN rows of the weight once. They are the left operand, as matrix instructions are tall."""
     n = tl.program_id(0).to(INDEX) * BN + tl.arange(0, BN)[:, None]
@@ -129,11 +134,13 @@ def _skinny(
     inside = (m < M) & (n < N)
     if bias is not None:
         total += tl.load(bias + m * bias_m + n * bias_n, inside).to(tl.float32)
+    if ACTIVATION is not None:
+        total = activate(total, ACTIVATION)
     tl.store(out + m * N + n, total.to(out.dtype.element_ty), inside)
 
 
 class Product(NamedTuple):
-    """a[..., M, K] @ b[..., K, N] + bias, times the scales."""
+    """activation(a[..., M, K] @ b[..., K, N] * scales + bias)"""
 
     a: TensorSpec
     b: TensorSpec
@@ -141,6 +148,7 @@ class Product(NamedTuple):
     reduced_fp32: bool = False
     scales: tuple[TensorSpec, TensorSpec] | None = None
     fast_accum: bool = False
+    activation: Function | None = None
 
     @classmethod
     def of(cls, a: TensorSpec, b: TensorSpec, bias: TensorSpec | None, reduced_fp32: bool) -> "Product":
@@ -155,6 +163,10 @@ class Product(NamedTuple):
         """Two batch dimensions."""
         return list(map(max, *((1, 1, *spec.shape[:-2])[-2:] for spec in (self.a, self.b))))
 
+    @property
+    def most_splits(self) -> int:
+        return 1 if self.activation else _MOST_SPLITS  # an activation needs the whole sum
+
     def refusal(self) -> str | None:
         return None if 2 <= self.a.ndim <= 4 and self.b.ndim <= 4 else "it has more than two batch dimensions"
 
@@ -165,10 +177,11 @@ def tiled_schedules(chip: Chip, product: Product) -> list[Schedule]:
     measured = chip.family == "nvidia"  # there, no tile beats a skinny kernel, and the tall one never wins
     if measured and skinny_schedules(chip, product):
         return []
-    found = matrix_schedules(chip, batch, (rows, n, k), itemsize(product.a), without=(256, 128) if measured else ())
+    spilling = (256, 256) if product.activation else ()
+    found = matrix_schedules(chip, batch, (rows, n, k), itemsize(product.a), (256, 128) if measured else spilling)
     operand_bytes = (rows + n) * k * itemsize(product.a)
     for each in found[:2]:
-        splits = min(2 * chip.cus // count_tiles(each, batch, rows, n), k // _LEAST_K_PER_SPLIT, _MOST_SPLITS)
+        splits = min(2 * chip.cus // count_tiles(each, batch, rows, n), k // _LEAST_K_PER_SPLIT, product.most_splits)
         if splits > 1 and splits * rows * n * 4 <= 0.75 * operand_bytes:  # more shares cost more than they gain
             found.append(each._replace(splits=splits))
     return found
@@ -182,7 +195,7 @@ def nearby_tiled_schedules(chip: Chip, product: Product) -> list[Schedule]:
     cuts = itertools.product(*sides)
     space = dict.fromkeys(each for sizes in cuts for each in matrix_space(chip, sizes, itemsize(product.a)))
     few_tiles = [each for each in space if count_tiles(each, math.prod(product.batch), m, n) <= 16 * chip.cus]
-    counts = range(2, min(longest_k // _LEAST_K_PER_SPLIT, _MOST_SPLITS) + 1)
+    counts = range(2, min(longest_k // _LEAST_K_PER_SPLIT, product.most_splits) + 1)
     return [*space, *(each._replace(splits=splits) for each in few_tiles for splits in counts)]
 
 
@@ -236,6 +249,7 @@ class Tiled:
             BM=tile_m, BN=tile_n, BK=tile_k, EVEN_K=k % tile_k == 0,
             ALIGNED_M=a.strides[-2] == 1 and (m % 16 == 0 or a is not product.a),
             PRECISION=dot_precision(chip, product.reduced_fp32), ROUGH_SUMS=rough_sums, NVIDIA=chip.family == "nvidia",
+            ACTIVATION=product.activation,
         )  # fmt: skip
         self._new, self._new_shares = allocator(out, chip.device), shares and allocator(shares, chip.device)
         if shares:
@@ -267,10 +281,11 @@ class Skinny:
             _skinny, chip, schedule, [cdiv(n, tile_n)], [product.a, product.b, product.bias, out],
             M=Free(m), N=n, K=k, a_m=product.a.strides[0], b_n=product.b.strides[1], bias_m=bias_m, bias_n=bias_n,
             BM=tile_m, BN=tile_n, BK=tile_k, PRECISION=dot_precision(chip, product.reduced_fp32),
+            ACTIVATION=product.activation,
         )  # fmt: skip
         self._new = allocator(out, chip.device)
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
         out = self._new()
         self._multiply(a, b, bias, out)
         return out

@@ -34,6 +34,7 @@ def model_calls(t):
     image, vector, rows = spec(t, 1, 256, 256, 256), spec(t, 256), spec(t, 4096, 4096)
     video = channels_last(spec(t, 1, 128, 9, 130, 130))
     yield Case("linear", "square", (rows, rows, spec(t, 4096)))
+    yield Case("linear_activation", "mlp", (rows, rows, spec(t, 4096), "gelu_tanh"))
     yield Case("linear", "skinny", (spec(t, 8, 4096), spec(t, 14336, 4096), None))
     yield Case("addmm", "scores", (spec(t, 8, 4096, 64), spec(t, 8, 64, 4096, order=(0, 2, 1)), None, 0.0, 0.125))
     experts = spec(t, 64, 2048, 1536, order=(0, 2, 1))
