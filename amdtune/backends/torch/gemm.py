@@ -132,15 +132,14 @@ def upcast(a: Tensor, b: Tensor, bias: Tensor | None, product: Kernel = _product
 
 
 def _has_an_epilogue(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> bool | str:
-    if not x.is_cuda or bias is None or activation not in ("relu", "gelu_tanh"):
-        return "only a GPU's library has one, for a bias and then ReLU or GELU's tanh form"
-    return _worthwhile(lambda *_: True, x, weight.t(), bias)  # type: ignore[no-any-return]
+    """The libraries have ReLU too. But at some sizes theirs turns NaN into 0."""
+    return (x.is_cuda and bias is not None and activation == "gelu_tanh") or "it needs a GPU, a bias and tanh GELU"
 
 
 @route("linear_activation", supports=_has_an_epilogue)
-def epilogue(x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+def epilogue(x: Tensor, weight: Tensor, bias: Tensor, _: str) -> Tensor:
     """The library applies the activation before it stores the product."""
-    out: Tensor = _private.addmm_activation(bias, x.reshape(-1, x.shape[-1]), weight.t(), use_gelu=activation != "relu")
+    out: Tensor = _private.addmm_activation(bias, x.reshape(-1, x.shape[-1]), weight.t(), use_gelu=True)
     return out.view(*x.shape[:-1], -1)
 
 
