@@ -10,6 +10,8 @@ from pathlib import Path
 
 from matplotlib import pyplot, rcParams
 
+from tests.benchmarks.workloads import SUITE
+
 FORMS = {
     "with": ("with tuned()", "#9ecae1"),
     "decorator": ("@tuned", "#3182bd"),
@@ -25,7 +27,8 @@ def draw(run, out):
     for figures in (benchmark["extra_info"] for benchmark in run["benchmarks"]):
         for form in FORMS.keys() & figures.keys():
             speed_ups[form][figures["row"]] = figures[form]
-    models, forms = list(speed_ups["decorator"]), [form for form in FORMS if form in speed_ups]
+    forms = [form for form in FORMS if form in speed_ups]
+    models = [model for model in SUITE if model in speed_ups[forms[0]]]
     rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(12, 4), layout="constrained")
     width = 0.84 / len(forms)

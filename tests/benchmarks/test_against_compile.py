@@ -57,16 +57,16 @@ def best():
 
 
 @pytest.mark.parametrize("contender", [OURS, *MODES])
-@pytest.mark.parametrize("name", [*workloads.SUITE, GENERATE])
+@pytest.mark.parametrize("name", [*workloads.SUITE, GENERATE, *workloads.MORE])
 def test_against_compile(name, contender, contests, best, benchmark, figures):
     measured = benchmark.pedantic(contests[name].result, rounds=1)[contender]
     figures("from empty caches", f"{name} {contender}", **measured)
     side = best[column := "compiled" if contender == OURS else "compile"]
-    if name != GENERATE:
+    if name in workloads.SUITE:
         side[name] = max(measured["speed_up"], side.get(name, 0))
         figures(SPEED, "geometric mean", **{column: statistics.geometric_mean(side.values())})
         figures(SPEED, name, **{column: side[name]})
     if contender == OURS:
-        dtype = torch.bfloat16 if name == GENERATE else workloads.SUITE[name][1]
+        dtype = torch.bfloat16 if name == GENERATE else (workloads.SUITE | workloads.MORE)[name][1]
         rounding = torch.finfo(dtype).eps  # on a small output, stock may be closer than that by luck
         assert measured["error"] <= 2 * max(measured["stock_error"], rounding)

@@ -131,7 +131,17 @@ def _small_moe(dtype):
     return tf.MixtralForCausalLM(config), (), kwargs
 
 
-MORE = {"hifi-gan": (_hifi_gan, torch.float16), "small-moe": (_small_moe, torch.bfloat16)}
+def _vit_base(dtype):
+    import transformers as tf
+
+    return tf.ViTModel(tf.ViTConfig()), (torch.randn(8, 3, 224, 224, dtype=dtype),), {}
+
+
+MORE = {
+    "hifi-gan": (_hifi_gan, torch.float16),
+    "small-moe": (_small_moe, torch.bfloat16),
+    "vit-base": (_vit_base, torch.float16),
+}
 
 
 class _Lora(torch.nn.Module):
