@@ -21,7 +21,7 @@ from amdtune.inductor.nodes import (
     users_of,
     verb_of,
 )
-from amdtune.inductor.siblings import Layer, join, siblings_in
+from amdtune.inductor.siblings import Layer, attention_after, join, siblings_in, with_slices
 from amdtune.inductor.sites import SERVE, Site, name_of
 from amdtune.inductor.worth import ELEMENTWISE, GENERATED, Judge
 from amdtune.intercept import switch
@@ -74,7 +74,7 @@ class _Rewrite:
     def run(self) -> int:
         if self._names & _MISLEADING:
             return 0
-        for siblings in list(siblings_in(self._graph.graph)):
+        for siblings in reversed(list(siblings_in(self._graph.graph))):  # a join replaces what later ones read
             self._join(siblings)
         fusions = list(fusions_in(self._graph.graph))
         self._judge.tune_largest_first(
@@ -102,8 +102,13 @@ class _Rewrite:
 
     def _join(self, siblings: list[Layer]) -> None:
         plans = [self._plan(each.node, LINEAR.stock, each[1:], {}) for each in siblings]
-        calls = [plan.call for plan in plans if plan]
-        if len(calls) == len(siblings) and self._judge.wants_one_product(calls, value_of(siblings[0].x).device):
+        calls, device = [plan.call for plan in plans if plan], value_of(siblings[0].x).device
+        readers = [
+            (plan.call, with_slices(plan.call, node, siblings))
+            for node in attention_after(siblings)
+            if (plan := self._plan(node, function_of(node), node.args, node.kwargs))
+        ]
+        if len(calls) == len(siblings) and self._judge.wants_one_product(calls, readers, device):
             join(siblings)
 
     def _plans(self, fusion: Fusion) -> tuple[_Plan, _Plan] | None:

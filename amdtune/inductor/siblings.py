@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from torch import fx
 
 from amdtune import _private
@@ -17,7 +18,7 @@ from amdtune.inductor.nodes import bound_of, is_identity, is_pointwise, is_tenso
 from amdtune.inductor.worth import GENERATED
 from amdtune.ops.attention import ATTENTION
 from amdtune.ops.gemm import LINEAR
-from amdtune.ops.spec import ALIGNMENT
+from amdtune.ops.spec import ALIGNMENT, Call, TensorSpec
 
 
 class Layer(NamedTuple):
@@ -25,6 +26,10 @@ class Layer(NamedTuple):
     x: fx.Node
     weight: fx.Node
     bias: fx.Node | None
+
+    @property
+    def width(self) -> int:
+        return int(value_of(self.weight).shape[0])
 
 
 def siblings_in(graph: fx.Graph) -> Iterator[list[Layer]]:
@@ -55,7 +60,7 @@ def _kind_of(layer: Layer) -> Hashable:
 def _can_be_a_slice(node: fx.Node) -> bool:
     """Whether its reader needs no dense copy. Inductor folds the copy into a pointwise one."""
     last = _as_heads(node)[-1]
-    return _goes_to_attention(last) or any(is_pointwise(user) and not is_identity(user) for user in users_of(last))
+    return bool(_attention_of(last)) or any(is_pointwise(user) and not is_identity(user) for user in users_of(last))
 
 
 def _as_heads(node: fx.Node) -> list[fx.Node]:
@@ -74,15 +79,31 @@ def _splits_rows(view: fx.Node, node: fx.Node) -> bool:
     return is_a_split and all(_private.is_always(m == n) for m, n in zip(old.shape[:-1], new.shape[:-2], strict=True))
 
 
-def _goes_to_attention(node: fx.Node) -> bool:
+def _attention_of(node: fx.Node) -> fx.Node | None:
+    """Its only reader, if that takes it as query, key or value."""
     users = users_of(node)
     bound = bound_of(users[0]) if len(users) == 1 else None
-    return bound is not None and bound.op is ATTENTION and node in bound.args[:3]
+    return users[0] if bound and bound.op is ATTENTION and node in bound.args[:3] else None
+
+
+def attention_after(siblings: list[Layer]) -> list[fx.Node]:
+    return list(dict.fromkeys(filter(None, (_attention_of(_as_heads(each.node)[-1]) for each in siblings))))
+
+
+def with_slices(call: Call, attention: fx.Node, siblings: list[Layer]) -> Call:
+    """The call that this attention makes once the layers are joined."""
+    widths = {_as_heads(each.node)[-1]: each.width for each in siblings}
+    rows, specs, bound = sum(widths.values()), list(call.args), bound_of(attention)
+    for place, node in enumerate(bound.args[:3] if bound else ()):
+        if (width := widths.get(node)) and isinstance(spec := specs[place], TensorSpec):
+            strides = tuple(step if step < width else step // width * rows for step in spec.strides)
+            specs[place] = replace(spec, strides=strides)
+    return replace(call, args=tuple(specs))
 
 
 def join(siblings: list[Layer]) -> None:
     first, x, weight, has_bias = siblings[0]
-    widths = [value_of(each.weight).shape[0] for each in siblings]
+    widths = [each.width for each in siblings]
     rows, depth = sum(widths), value_of(weight).shape[1]
     # In one buffer, as Inductor then copies them all in one kernel.
     parts: list[Any] = [emit(first, aten.reshape.default, each.weight, [-1]) for each in siblings]
@@ -93,7 +114,7 @@ def join(siblings: list[Layer]) -> None:
         product = emit(first, F.linear, x, weights, biases)
     for (node, *_), width, end in zip(siblings, widths, itertools.accumulate(widths), strict=True):
         path, part = _as_heads(node), emit(node, aten.narrow.default, product, -1, end - width, width)
-        stays_a_slice = _goes_to_attention(path[-1])
+        stays_a_slice = bool(_attention_of(path[-1]))
         if not stays_a_slice:
             part = emit(node, aten.clone.default, part, memory_format=torch.contiguous_format)
         node.replace_all_uses_with(part)

@@ -83,10 +83,19 @@ class Judge:
             self._fused_by_inductor[apart] = seconds
         return choice.avoids_stock or self._beats_inductor(choice, device, broken_fusions)
 
-    def wants_one_product(self, layers: Sequence[Call], device: torch.device) -> bool:
-        """For linear layers of one input. It spares launches and reads of that input, and must copy the weights."""
-        if not all(apart := [self._device_seconds(call, device) for call in layers]):
+    def wants_one_product(
+        self, layers: Sequence[Call], readers: Sequence[tuple[Call, Call]], device: torch.device
+    ) -> bool:
+        """`readers` are calls on the layers' results, before and after. Their winner may not take a slice."""
+        gain = self._gain_of_one_product(layers, device)
+        if not gain > 0:  # which spares the readers' races
             return False
+        return gain > sum(self._seconds(after, device) - self._seconds(before, device) for before, after in readers)
+
+    def _gain_of_one_product(self, layers: Sequence[Call], device: torch.device) -> float:
+        """It spares launches and reads of the layers' input, and must copy their weights."""
+        if math.isnan(apart := sum(self._seconds(call, device) for call in layers)):
+            return 0
         (x, weight, *bias), fewer = layers[0].tensors, len(layers) - 1
         rows = sum(call.tensors[1].shape[0] for call in layers)
         weights, biases = (TensorSpec.contiguous(shape, weight.dtype) for shape in [(rows, weight.shape[1]), (rows,)])
@@ -94,14 +103,14 @@ class Judge:
             gap, a_byte = seconds_between_kernels(device), seconds_to_copy_a_byte(device)
         copy = gap + weights.nbytes * a_byte
         if fewer * (gap + x.nbytes / 2 * a_byte) <= copy:  # it is not worth a race
-            return False
-        seconds = self._device_seconds(replace(layers[0], args=(x, weights, biases if bias else None)), device)
-        return bool(seconds) and seconds + copy < sum(apart) - fewer * gap  # each of the times includes a gap
+            return 0
+        joined = self._seconds(replace(layers[0], args=(x, weights, biases if bias else None)), device)
+        return apart - fewer * gap - joined - copy  # each of the times includes a gap
 
-    def _device_seconds(self, call: Call, device: torch.device) -> float:
-        """0 if the call has not been timed."""
+    def _seconds(self, call: Call, device: torch.device) -> float:
+        """On the device. NaN if the call has not been timed, so that no comparison holds."""
         winner = self._choice(call, device).winner
-        return (winner and winner.device_time) or 0
+        return (winner and winner.device_time) or math.nan
 
     def _choice(self, call: Call, device: torch.device) -> Choice:
         if (choice := self._choices.get((call, device))) is None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import amdtune
 from amdtune.cache import results_at
 from amdtune.inductor import worth
 from amdtune.integrations.inductor import backend
@@ -18,6 +19,7 @@ def linear(fakes, monkeypatch):
     monkeypatch.setattr(worth, "seconds_between_kernels", lambda _: 0.0)
     monkeypatch.setattr(worth, "seconds_to_copy_a_byte", lambda _: 1e-12)
     with torch.no_grad():
+        fakes.add("scaled_dot_product_attention", cost=2)
         yield fakes.add(cost=2)
 
 
@@ -39,6 +41,10 @@ def attend(*projections):
     return F.scaled_dot_product_attention(*heads)
 
 
+def gated(y, z, x, a, b):
+    return y * z + F.linear(x, a) * F.linear(x, b)
+
+
 # Each with the number of products that are left.
 PROGRAMS = {
     "attention": (lambda x, a, b, c, v: attend(F.linear(x, a, v), F.linear(x, b, v), F.linear(x, c, v)), 1),
@@ -46,6 +52,7 @@ PROGRAMS = {
     "other query": (lambda x, a, b, c, v: attend(F.linear(-x, a), F.linear(x, b), F.linear(x, c)), 2),
     "gate": (lambda x, a, b, c, v: F.silu(F.linear(x, a)) * F.linear(x, b), 1),
     "result changed": (lambda x, a, b, c, v: (F.linear(x, a).neg_().view(-1), F.linear(x, b).abs_()), 1),
+    "two in a row": (lambda x, a, b, c, v: gated(y := F.linear(x, a), F.linear(x, b), y, b, c), 2),
     "one bias": (lambda x, a, b, c, v: F.linear(x, a, v) * F.linear(x, b), 2),
     "returned": (lambda x, a, b, c, v: (F.linear(x, a), F.linear(x, b)), 2),
     "product between": (lambda x, a, b, c, v: F.linear(x, a) * F.linear(-x, c) * F.linear(x, b), 3),
@@ -65,7 +72,7 @@ def test_which_layers_are_joined(graphs, name, grad_mode):
     assert count(graphs, "mm", "addmm") == products
 
 
-def test_attention_reads_the_slices_where_they_lie(fakes, graphs):
+def test_attention_reads_the_slices_where_they_lie(fakes, graphs, results):
     pitches = []
 
     def attention(*args):
@@ -75,7 +82,23 @@ def test_attention_reads_the_slices_where_they_lie(fakes, graphs):
     fakes.add("scaled_dot_product_attention", attention)
     compiled(PROGRAMS["attention"][0])(*operands())
     assert pitches[-1] == [3 * 8] * 3
+    assert len([key for _, key in results_at(results).entries if "attention" in key]) == 2  # dense, and as foreseen
     assert count(graphs, "clone") == 0
+
+
+def test_layers_stay_apart_where_the_winner_of_attention_takes_no_slice(fakes, graphs, monkeypatch):
+    monkeypatch.setattr(worth, "seconds_between_kernels", lambda _: 0.5 * STOCK_SECONDS)  # so a join gains half of one
+    fakes.add("scaled_dot_product_attention", cost=0.1, supports=lambda query, *_: query.stride(2) == 8)
+    compiled(PROGRAMS["attention"][0])(*operands())
+    assert count(graphs, "addmm") == 3
+
+
+def test_a_join_leaves_no_call_without_trials(graphs):
+    function, args = PROGRAMS["attention"][0], operands()
+    with amdtune.tuned(backends=["fake"]):
+        function(*args)
+        F.linear(args[0], torch.cat(args[1:4]), args[4].repeat(3))
+    torch.testing.assert_close(compiled(function, on_miss="error")(*args), function(*args))
 
 
 def test_layers_stay_apart_where_the_copy_of_their_weights_costs_more(graphs, monkeypatch):
