@@ -1,7 +1,8 @@
 """`compile=True, graph=True, keep_strides=False` and torch.compile, each against stock and from empty caches.
 
 Choose workloads and contenders with `-k`. BENCHMARK_JOBS says how many workloads run side by side. Each of a
-workload's contenders takes up to 15 GB of the GPU.
+workload's contenders takes up to 15 GB of the GPU, and twice that on wan-vae and llama-1b-prefill. Give "max-autotune"
+a run of its own, with one job: its thousands of timings keep the others from their turns.
 BENCHMARK_POLICY adds keywords, as JSON. `{"backends": ["stock"]}` races no kernels, to show what the forms alone gain.
 """
 
