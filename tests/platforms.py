@@ -19,9 +19,7 @@ else:
 CACHE_VARIABLE = "WIN_PD_OVERRIDE_LOCAL_APPDATA" if WINDOWS else "XDG_CACHE_HOME"
 # Popen's options for a process that `press_ctrl_c` can reach.
 OWN_TERMINAL = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"start_new_session": True}
-on_windows_or_in_full = pytest.mark.skipif(
-    not (WINDOWS or os.environ.get("AMDTUNE_FULL_SWEEP")), reason="it starts several processes"
-)
+on_windows_or_in_full = pytest.mark.skipif(not (WINDOWS or FULL_SWEEP), reason="it starts several processes")
 
 _CTRL_C = """
 import ctypes, sys
