@@ -24,29 +24,31 @@ _CAST = {torch.float16, torch.bfloat16, torch.float32}  # by autocast
 
 
 class Gemm(Op):
+    """Its arguments are two operands, a bias, and any options."""
+
     autocast: Autocast = "lower"
     fp32_rtol = 2e-5
 
     def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
-        a, b, bias = specs
+        a, b, bias, *options = specs
         if b.ndim > 2 or (bias and bias.ndim > 1):
-            return tokens.resize_dims(a, resize, -2), b, bias and tokens.resize_dims(bias, resize, -2)
-        return tokens.resize_rows(a, resize), b, bias
+            return tokens.resize_dims(a, resize, -2), b, bias and tokens.resize_dims(bias, resize, -2), *options
+        return tokens.resize_rows(a, resize), b, bias, *options
 
     def fold(self, *specs: Any) -> Args:
-        a, b, bias = specs
-        return (tokens.flatten_rows(a) if b.ndim == 2 else a), b, bias
+        a, b, *others = specs
+        return (tokens.flatten_rows(a) if b.ndim == 2 else a), b, *others
 
     def kin(self, *specs: Any) -> Kin:
-        a, b, bias = specs
+        a, b, bias, *options = specs
         if b.ndim == 2:
             fixed, sizes = with_free_rows(a, 1, b, freed(bias, [0] if bias and bias.ndim == 2 else []))
-            return Kin((*fixed, *["sliced"] * _is_sliced(a)), sizes)
+            return Kin((*fixed, *["sliced"] * _is_sliced(a), *options), sizes)
         # Of two activations, all sizes are free but for a few rows.
         rows = a.shape[-2]
-        operands = (freed(spec, range(spec.ndim)) for spec in specs if spec)
+        operands = (freed(spec, range(spec.ndim)) for spec in (a, b, bias) if spec)
         sizes = math.prod(batch_shape(a, b)), rows, *b.shape[-2:]
-        return Kin((*operands, rows if rows <= tokens.EXACT_UP_TO else "*"), sizes)
+        return Kin((*operands, rows if rows <= tokens.EXACT_UP_TO else "*", *options), sizes)
 
     def condition(self, *args: Any) -> None:
         args[1].mul_(args[0].shape[-1] ** -0.5)  # or the product would drown the bias
@@ -72,16 +74,16 @@ def _is_sliced(a: TensorSpec) -> bool:
 
 class Linear(Gemm):
     def piece(self, share: Share, *args: Any) -> Piece:
-        (x, weight, bias), shape = args, self.result_shape(*args)
+        (x, weight, bias, *options), shape = args, self.result_shape(*args)
         part = share(shape[dim := longest(shape)])
         operands = (x, weight[part]) if dim == -1 else (cut(x, dim, part), weight)
-        return Piece(dim, part, (*operands, cut(bias, dim, part)))
+        return Piece(dim, part, (*operands, cut(bias, dim, part), *options))
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
         return (*specs[0].shape[:-1], specs[1].shape[0])
 
     def obstacle(self, *specs: Any) -> str | None:
-        x, weight, bias = specs
+        x, weight, bias = specs[:3]
         if x.ndim < 1 or weight.ndim != 2:
             return "the weight is not a matrix, or the input is a scalar"
         if bias and bias.ndim != 1 and x.ndim != 2:
@@ -99,13 +101,13 @@ class Linear(Gemm):
 
 class Matmul(Gemm):
     def piece(self, share: Share, *args: Any) -> Piece:
-        (a, b, bias), shape = args, self.result_shape(*args)
+        (a, b, bias, *options), shape = args, self.result_shape(*args)
         part = share(shape[dim := longest(shape)])
         operands = a if dim == -1 else cut(a, dim, part), b if dim == -2 else cut(b, dim, part)
-        return Piece(dim, part, (*operands, cut(bias, dim, part)))
+        return Piece(dim, part, (*operands, cut(bias, dim, part), *options))
 
     def result_shape(self, *specs: Any) -> tuple[int, ...]:
-        a, b, _ = specs
+        a, b = specs[:2]
         return (*batch_shape(a, b), a.shape[-2], b.shape[-1])
 
     def obstacle(self, *specs: Any) -> str | None:
@@ -129,22 +131,8 @@ class Matmul(Gemm):
 
 
 class Addmm(Matmul):
-    def piece(self, share: Share, *args: Any) -> Piece:
-        piece = super().piece(share, *args[:3])
-        return piece._replace(args=(*piece.args, *args[3:]))
-
-    def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
-        return *super().resize(resize, *specs[:3]), *specs[3:]
-
     def fold(self, *specs: Any) -> Args:
         return specs
-
-    def kin(self, *specs: Any) -> Kin:
-        fixed, sizes = super().kin(*specs[:3])
-        return Kin((*fixed, *specs[3:]), sizes)
-
-    def result_shape(self, *specs: Any) -> tuple[int, ...]:
-        return super().result_shape(*specs[:3])
 
     def obstacle(self, *specs: Any) -> str | None:
         *operands, _, alpha = specs

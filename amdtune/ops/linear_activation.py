@@ -8,12 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from amdtune.ops import tokens
-from amdtune.ops.base import Args, Bound, Cases, spells
+from amdtune.ops.base import Bound, Cases, spells
 from amdtune.ops.cases import spec
-from amdtune.ops.family import Kin
 from amdtune.ops.gemm import Linear
-from amdtune.ops.pieces import Piece, Share
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu_,
@@ -29,23 +26,6 @@ def linear_activation(input: Tensor, weight: Tensor, bias: Tensor | None, activa
 
 class LinearActivation(Linear):
     activations = tuple(_ACTIVATIONS)
-
-    def piece(self, share: Share, *args: Any) -> Piece:
-        piece = super().piece(share, *args[:3])
-        return piece._replace(args=(*piece.args, args[3]))
-
-    def resize(self, resize: tokens.Resize, *specs: Any) -> Args:
-        return *super().resize(resize, *specs[:3]), specs[3]
-
-    def fold(self, *specs: Any) -> Args:
-        return *super().fold(*specs[:3]), specs[3]
-
-    def kin(self, *specs: Any) -> Kin:
-        fixed, sizes = super().kin(*specs[:3])
-        return Kin((*fixed, specs[3]), sizes)
-
-    def obstacle(self, *specs: Any) -> str | None:
-        return super().obstacle(*specs[:3])
 
     def condition(self, *args: Any) -> None:
         super().condition(*args)
