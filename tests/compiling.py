@@ -5,6 +5,7 @@ import torch
 
 from amdtune import _private
 from amdtune.inductor import worth
+from amdtune.integrations.inductor import backend
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,11 @@ def inductor_ties(monkeypatch):
     """Inductor ties with stock, and memory is as fast as can be."""
     monkeypatch.setattr(_private, "compile_alone", lambda function, _: lambda *args: None)
     monkeypatch.setattr(worth, "seconds_to_copy_a_byte", lambda _: 0.0)
+
+
+def compiled(function, dynamic=None, **options):
+    options = {"backends": ["fake"], **options}
+    return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
 
 
 def sites_in(graphs):

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from amdtune import _private, functional
 from amdtune.cache import results_at
 from amdtune.inductor import worth
-from amdtune.integrations.inductor import backend
-from tests.compiling import fresh_dynamo, inductor_ties, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
+from tests.compiling import compiled, fresh_dynamo, inductor_ties, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
 from tests.fakes import STOCK_SECONDS
 
 FUSED = ["fused_conv", "conv_batch_norm", "linear_activation", "group_norm_silu", "channel_rms_norm_silu"]
@@ -19,11 +18,6 @@ def fused(fakes, winners_get_sites):
     """Each fused op has a winner."""
     with torch.no_grad():
         yield {op: fakes.add(op) for op in FUSED}
-
-
-def compiled(function, dynamic=None, **options):
-    options = {"backends": ["fake"], **options}
-    return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
 
 
 def assert_alike(function, *args, **options):

@@ -14,17 +14,11 @@ import amdtune
 from amdtune import _private
 from amdtune.inductor import worth
 from amdtune.integrations.inductor import backend
-from tests.compiling import fresh_dynamo, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
+from tests.compiling import compiled, fresh_dynamo, on_the_gpu_if_any, sites_in, without_inductor  # noqa: F401
 from tests.fakes import ROOT, STOCK_SECONDS, calls_in, run_python
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 x, w = torch.randn(32, 8, device=DEVICE), torch.randn(6, 8, device=DEVICE)
-
-
-def compiled(function, dynamic=None, **options):
-    return torch.compile(
-        function, backend=backend, fullgraph=True, dynamic=dynamic, options={"backends": ["fake"], **options}
-    )
 
 
 def linear(x):

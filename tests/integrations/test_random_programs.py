@@ -9,8 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from amdtune.integrations.inductor import backend
-from tests.compiling import fresh_dynamo, inductor_ties, sites_in, without_inductor  # noqa: F401
+from tests.compiling import compiled, fresh_dynamo, inductor_ties, sites_in, without_inductor  # noqa: F401
 from tests.platforms import FULL_SWEEP
 
 PROGRAMS = 400 if FULL_SWEEP else 40
@@ -46,8 +45,7 @@ def test_results_strides_and_writes_are_stock_s(seed, fakes, graphs, winners_get
     exec(source, names)
     for op in ["conv2d", *draw.sample(MAY_HAVE_WINNERS, 4)]:
         fakes.add(op)
-    options = {"backends": ["fake"], "keep_strides": seed % 4 == 0}
-    ours = torch.compile(names["program"], backend=backend, fullgraph=True, options=options)
+    ours = compiled(names["program"], keep_strides=seed % 4 == 0)
     args = torch.randn(2, 4, 6, 7), torch.randn(2, 4, 6, 7), torch.randn(4, 4, 3, 3) / 6, torch.randn(4)
     copies = [each.clone() for each in args]
     with draw.choice([torch.no_grad, torch.inference_mode])():

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 import amdtune
 from amdtune.cache import results_at
 from amdtune.inductor import worth
-from amdtune.integrations.inductor import backend
 from amdtune.ops import OPS
-from tests.compiling import fresh_dynamo, on_the_gpu_if_any, without_inductor  # noqa: F401
+from tests.compiling import compiled, fresh_dynamo, on_the_gpu_if_any, without_inductor  # noqa: F401
 from tests.fakes import STOCK_SECONDS
 
 
@@ -21,11 +20,6 @@ def linear(fakes, monkeypatch):
     with torch.no_grad():
         fakes.add("scaled_dot_product_attention", cost=2)
         yield fakes.add(cost=2)
-
-
-def compiled(function, dynamic=None, **options):
-    options = {"backends": ["fake"], **options}
-    return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
 
 
 def operands(tokens=40):
